@@ -1,0 +1,1 @@
+"""The CUDA back end: kernel generation, NVRTC, and the PyCUDA device."""
