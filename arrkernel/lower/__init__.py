@@ -1,0 +1,1 @@
+"""What the back ends share: their contract with the runtime, and analyses of optimised IR."""
