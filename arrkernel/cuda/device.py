@@ -60,9 +60,9 @@ class Kernel(Protocol):
     """A loaded `__global__` function."""
 
     def launch(
-        self, grid: Dim3, block: Dim3, shared: int, arguments: Sequence[int | float]
+        self, grid: Dim3, block: Dim3, shared: int, arguments: Sequence[int | float | bytes]
     ) -> Completion:
-        """Queue a launch. A pointer is passed as its address; the signature sets each width."""
+        """Queue a launch. A pointer is its address and a struct its bytes; integers wrap."""
 
 
 class Device(Protocol):
@@ -71,7 +71,16 @@ class Device(Protocol):
     target: str
     limits: Limits
 
-    def load(self, source: str, name: str) -> Kernel: ...
+    def __enter__(self) -> object:
+        """Keep other threads off the device for a sequence of calls. Entering may nest."""
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object, /) -> None: ...
+
+    def load(self, source: str, name: str) -> Kernel:
+        """Compile CUDA C++, and load the kernel whose PTX symbol is `name`."""
+
+    def owns(self, address: int) -> bool:
+        """Whether kernels on this device can use an address."""
 
     def allocate(self, nbytes: int) -> Allocation: ...
 
