@@ -1,0 +1,288 @@
+"""The thread pool behind generated code's parallel loops.
+
+    call void @ark_parallel_for(ptr @task, ptr %context, i64 %tasks, ptr %interrupt_flag)
+    define internal void @task(ptr %context, i64 %index, i64 %worker)
+
+Every task runs once. Tasks are claimed in increasing order, so one may wait for an earlier one.
+`%worker` is below both `count()` and `%tasks`, and differs between tasks that run at the same time.
+
+A job is published in one word, its *ticket*: the number of tasks and the next one to claim. The
+caller claims like any worker, and then waits only for tasks that others have claimed. A worker
+that the OS has not scheduled therefore delays nobody. Workers spin briefly between jobs, then
+sleep; each wakes, or first starts, two others. While one call has the pool, any other call (from
+another Python thread, or from within a task) runs its tasks by itself.
+
+Threads and locks are CPython's portable C ones. Workers never touch the interpreter.
+"""
+
+import ctypes
+import os
+from functools import cache
+
+from arrkernel.cpu import engine, interrupt, limits
+from arrkernel.cpu.cpython import api, static_memory
+from arrkernel.cpu.engine import Effort, Support
+from arrkernel.cpu.machine import Machine, host
+from arrkernel.errors import TargetError
+
+DECLARATIONS = "declare void @ark_parallel_for(ptr, ptr, i64, ptr)"
+
+
+@cache
+def count() -> int:
+    """How many threads, the caller included, share a parallel loop."""
+    available = limits.cores()
+    setting = os.environ.get("ARRKERNEL_THREADS", "").strip()
+    if not setting:
+        return available
+    if not setting.isdecimal() or int(setting) < 1:
+        raise TargetError(f"ARRKERNEL_THREADS must be a positive whole number, not {setting!r}")
+    return min(available, int(setting))
+
+
+@cache
+def support() -> Support:
+    """Links a module to the process's pool, compiling that first. Threads start when needed."""
+    return pool(count())
+
+
+def pool(threads: int) -> Support:
+    """Links a module to a new pool of this size, which lasts as long as the process."""
+    size = _SLOTS + _LINE * threads
+    state = static_memory(size)
+
+    def reset() -> None:
+        ctypes.memset(state, 0, size)
+        ctypes.c_int64.from_address(state + _THREADS).value = threads
+        for slot in range(state + _SLOTS, state + size, _LINE):
+            lock = api("PyThread_allocate_lock", ctypes.c_void_p)()
+            api("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(lock, 0)
+            ctypes.c_void_p.from_address(slot + _LOCK).value = lock
+        ctypes.c_int32.from_address(state + _SLOTS).value = _AWAKE
+
+    reset()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=reset)
+    linked = [interrupt.SUPPORT, Support(symbols={"ark_pool": state})]
+    library = engine.load(source(host()), ["ark_parallel_for"], linked, Effort.NONE)
+    return Support(DECLARATIONS, {"ark_parallel_for": library.keep_forever()["ark_parallel_for"]})
+
+
+# Byte offsets in a pool. What different threads write at different times lies in different lines.
+_LINE = 128
+_THREADS = 0
+_TICKET, _TASK, _CONTEXT = _LINE, _LINE + 8, _LINE + 16
+_UNFINISHED = 2 * _LINE
+_BUSY = 3 * _LINE
+_SLOTS = 4 * _LINE
+# A slot is a thread's state and the lock that it sleeps on. The caller's is the first.
+_NOT_STARTED, _AWAKE, _ASLEEP = range(3)
+_LOCK = 8
+
+_SPINS = 8192  # Some 0.2 ms: longer than the Python between two calls, and than a wake-up.
+_SPINS_PER_YIELD = 64
+_NAP_MICROSECONDS = 20_000
+
+
+def source(machine: Machine) -> str:
+    if machine.is_x86:
+        pause = "call void @llvm.x86.sse2.pause()"
+    else:
+        pause = "call void @llvm.aarch64.isb(i32 15)" if machine.is_arm else ""
+    give_way = "SwitchToThread" if "windows" in machine.triple else "sched_yield"
+
+    def field(offset: int) -> str:
+        return f"getelementptr (i8, ptr @ark_pool, i64 {offset})"
+
+    return f"""
+@ark_pool = external global i8
+declare i32 @{give_way}()
+declare i32 @PyThread_acquire_lock_timed(ptr, i64, i32)
+declare void @PyThread_release_lock(ptr)
+declare i64 @PyThread_start_new_thread(ptr, ptr)
+
+define void @ark_parallel_for(ptr %task, ptr %context, i64 %tasks, ptr %flag) nounwind {{
+entry:
+  %beyond_two = sub i64 %tasks, 2
+  %shareable = icmp ult i64 %beyond_two, {2**31}
+  br i1 %shareable, label %acquire, label %alone
+acquire:
+  %was_busy = atomicrmw xchg ptr {field(_BUSY)}, i32 1 acquire
+  %ours = icmp eq i32 %was_busy, 0
+  br i1 %ours, label %publish, label %alone
+publish:
+  store ptr %task, ptr {field(_TASK)}
+  store ptr %context, ptr {field(_CONTEXT)}
+  store atomic i64 %tasks, ptr {field(_UNFINISHED)} monotonic, align 8
+  %high = shl i64 %tasks, 32
+  %first_claimed = or i64 %high, 1
+  store atomic i64 %first_claimed, ptr {field(_TICKET)} seq_cst, align 8
+  call void @work(i64 0, i64 %high)
+  br label %wait
+wait:
+  %finished = call i1 @await(i64 0, i64 {_NAP_MICROSECONDS})
+  br i1 %finished, label %release, label %attend
+attend:
+  ; Only this thread can see an interrupt and tell the others to stop.
+  call i1 @ark_interrupted(ptr %flag)
+  br label %wait
+release:
+  store atomic i32 0, ptr {field(_BUSY)} release, align 4
+  ret void
+alone:
+  %index = phi i64 [0, %entry], [0, %acquire], [%next, %run]
+  %more = icmp slt i64 %index, %tasks
+  br i1 %more, label %run, label %done
+run:
+  call void %task(ptr %context, i64 %index, i64 0)
+  %next = add i64 %index, 1
+  br label %alone
+done:
+  ret void
+}}
+
+define internal void @worker_main(ptr %argument) nounwind {{
+  %worker = ptrtoint ptr %argument to i64
+  br label %wait
+wait:
+  call i1 @await(i64 %worker, i64 -1)
+  %ticket = load atomic i64, ptr {field(_TICKET)} monotonic, align 8
+  %open = call i1 @open_to(i64 %worker, i64 %ticket)
+  br i1 %open, label %claim, label %wait
+claim:
+  %following = add i64 %ticket, 1
+  %outcome = cmpxchg ptr {field(_TICKET)}, i64 %ticket, i64 %following acquire monotonic
+  %claimed = extractvalue {{i64, i1}} %outcome, 1
+  br i1 %claimed, label %run, label %wait
+run:
+  call void @work(i64 %worker, i64 %ticket)
+  br label %wait
+}}
+
+; Runs a claimed task, and all that it can claim next. The job cannot end before this reports.
+define internal void @work(i64 %worker, i64 %first_ticket) nounwind {{
+entry:
+  %task = load ptr, ptr {field(_TASK)}
+  %context = load ptr, ptr {field(_CONTEXT)}
+  %tasks = lshr i64 %first_ticket, 32
+  %first = and i64 %first_ticket, {2**32 - 1}
+  %twice = shl i64 %worker, 1
+  %left = add i64 %twice, 1
+  %right = add i64 %twice, 2
+  call void @wake(i64 %left, i64 %tasks)
+  call void @wake(i64 %right, i64 %tasks)
+  br label %run
+run:
+  %index = phi i64 [%first, %entry], [%next, %run]
+  %count = phi i64 [1, %entry], [%next_count, %run]
+  call void %task(ptr %context, i64 %index, i64 %worker)
+  %next_count = add i64 %count, 1
+  %ticket = atomicrmw add ptr {field(_TICKET)}, i64 1 monotonic
+  %next = and i64 %ticket, {2**32 - 1}
+  %more = icmp ult i64 %next, %tasks
+  br i1 %more, label %run, label %report
+report:
+  %before = atomicrmw sub ptr {field(_UNFINISHED)}, i64 %count seq_cst
+  %last = icmp eq i64 %before, %count
+  br i1 %last, label %tell_caller, label %done
+tell_caller:
+  call void @wake(i64 0, i64 1)
+  br label %done
+done:
+  ret void
+}}
+
+define internal i1 @open_to(i64 %worker, i64 %ticket) alwaysinline {{
+  %tasks = lshr i64 %ticket, 32
+  %next = and i64 %ticket, {2**32 - 1}
+  %highest = call i64 @llvm.umax.i64(i64 %next, i64 %worker)
+  %open = icmp ult i64 %highest, %tasks
+  ret i1 %open
+}}
+
+; What a thread waits for: the caller for the job's end, a worker for a task.
+define internal i1 @ready(i64 %worker) nounwind {{
+  %is_caller = icmp eq i64 %worker, 0
+  br i1 %is_caller, label %caller, label %other
+caller:
+  %unfinished = load atomic i64, ptr {field(_UNFINISHED)} seq_cst, align 8
+  %finished = icmp eq i64 %unfinished, 0
+  ret i1 %finished
+other:
+  %ticket = load atomic i64, ptr {field(_TICKET)} seq_cst, align 8
+  %open = call i1 @open_to(i64 %worker, i64 %ticket)
+  ret i1 %open
+}}
+
+; Spins until ready; failing that, sleeps until woken or the timeout and returns false.
+define internal i1 @await(i64 %worker, i64 %timeout) nounwind {{
+entry:
+  br label %spin
+spin:
+  %spins = phi i32 [1, %entry], [%next, %pause], [%next, %yield]
+  %ready = call i1 @ready(i64 %worker)
+  br i1 %ready, label %done, label %pause
+pause:
+  {pause}
+  %next = add i32 %spins, 1
+  %phase = and i32 %spins, {_SPINS_PER_YIELD - 1}
+  %yield_now = icmp eq i32 %phase, 0
+  br i1 %yield_now, label %yield, label %spin
+yield:
+  ; The thread that we wait for may be queued on this very core.
+  call i32 @{give_way}()
+  %tired = icmp uge i32 %spins, {_SPINS}
+  br i1 %tired, label %lie_down, label %spin
+lie_down:
+  %slot = getelementptr [{_LINE} x i8], ptr {field(_SLOTS)}, i64 %worker
+  %lock_field = getelementptr i8, ptr %slot, i64 {_LOCK}
+  %lock = load ptr, ptr %lock_field
+  store atomic i32 {_ASLEEP}, ptr %slot seq_cst, align 4
+  %ready_after_all = call i1 @ready(i64 %worker)
+  br i1 %ready_after_all, label %get_up, label %sleep
+sleep:
+  %acquired = call i32 @PyThread_acquire_lock_timed(ptr %lock, i64 %timeout, i32 0)
+  %woken = icmp eq i32 %acquired, 1
+  br i1 %woken, label %done, label %get_up
+get_up:
+  %state = atomicrmw xchg ptr %slot, i32 {_AWAKE} seq_cst
+  %being_woken = icmp eq i32 %state, {_AWAKE}
+  br i1 %being_woken, label %take_wake_up, label %done
+take_wake_up:
+  call i32 @PyThread_acquire_lock_timed(ptr %lock, i64 -1, i32 0)
+  br label %done
+done:
+  ret i1 %ready
+}}
+
+define internal void @wake(i64 %worker, i64 %tasks) nounwind {{
+  %threads = load i64, ptr {field(_THREADS)}
+  %useful = call i64 @llvm.umin.i64(i64 %threads, i64 %tasks)
+  %wanted = icmp ult i64 %worker, %useful
+  br i1 %wanted, label %look, label %done
+look:
+  %slot = getelementptr [{_LINE} x i8], ptr {field(_SLOTS)}, i64 %worker
+  %seen = load atomic i32, ptr %slot seq_cst, align 4
+  %awake = icmp eq i32 %seen, {_AWAKE}
+  br i1 %awake, label %done, label %rouse
+rouse:
+  %state = atomicrmw xchg ptr %slot, i32 {_AWAKE} seq_cst
+  %asleep = icmp eq i32 %state, {_ASLEEP}
+  br i1 %asleep, label %unlock, label %not_asleep
+unlock:
+  %lock_field = getelementptr i8, ptr %slot, i64 {_LOCK}
+  %lock = load ptr, ptr %lock_field
+  call void @PyThread_release_lock(ptr %lock)
+  br label %done
+not_asleep:
+  %new = icmp eq i32 %state, {_NOT_STARTED}
+  br i1 %new, label %start, label %done
+start:
+  ; If the OS refuses the thread, the others do its share.
+  %argument = inttoptr i64 %worker to ptr
+  call i64 @PyThread_start_new_thread(ptr @worker_main, ptr %argument)
+  br label %done
+done:
+  ret void
+}}
+"""
