@@ -1,0 +1,1 @@
+"""From Python source to IR: regions, their partial evaluation, and their guards."""
