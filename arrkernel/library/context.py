@@ -1,0 +1,101 @@
+"""What the library needs from the partial evaluator, and what it remembers between calls."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from arrkernel.errors import CompileError
+from arrkernel.ir import FALSE, TRUE, Atom, Builder, Const
+from arrkernel.library.values import Buffer, Scalar
+
+
+class WouldRaise(CompileError):
+    """Python would certainly raise here. Replaying the code gives the true exception."""
+
+
+class Context:
+    """The front end subclasses this, and overrides `call` and `constant`."""
+
+    def __init__(self, b: Builder, wrong_guesses: Collection[str] = ()) -> None:
+        self.b = b
+        self.wrong_guesses = wrong_guesses
+        self._written: list[Buffer] = []
+        self._guard: Atom = TRUE
+
+    def call(
+        self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        """Emit a call of any callable, the user's or the library's, and return its result."""
+        raise CompileError("the user's functions cannot be called without a front end")
+
+    def constant(self, value: Scalar, purpose: str) -> Any:
+        """The number that `value` is in this run, guarded so that it is that in every run."""
+        raise CompileError(f"{purpose} must not depend on the data")
+
+    # Checks and speculation
+
+    def require(self, condition: Atom, reason: str, guess: str | None = None) -> None:
+        """Python raises unless the condition holds, or the guess was wrong."""
+        if self._guard is not TRUE:
+            condition = self.b.op("or", self.b.op("not", self._guard), condition)
+        if guess is None and self.b.decided(condition) == FALSE:
+            raise WouldRaise(reason)
+        self.b.check(condition, reason, guess)
+
+    @contextmanager
+    def only_if(self, condition: Atom) -> Iterator[None]:
+        """For scalar work whose result is used only if the condition holds: so are its checks."""
+        outer = self._guard
+        self._guard = self.b.op("and", outer, condition)
+        try:
+            yield
+        finally:
+            self._guard = outer
+
+    def guess(self, claim: str) -> str | None:
+        """The key for speculating on a claim at this line, or None if that has proved wrong."""
+        key, span = claim, self.b.span
+        while span:
+            key, span = f"{key} @{span.file}:{span.line}", span.caller
+        return None if key in self.wrong_guesses else key
+
+    def speculate(self, condition: Atom, claim: str) -> bool:
+        """Whether the code that follows may rely on a condition that nearly always holds."""
+        condition = self.b.decided(condition)
+        if isinstance(condition, Const):
+            return bool(condition.value)
+        if key := self.guess(claim):
+            self.require(condition, claim, key)
+        return key is not None
+
+    def decide(self, condition: Atom, claim: str, likely: bool = True) -> bool:
+        """The truth of a condition that types or aliasing depend on, checked at run time. If it
+        turns out to go both ways, runs that go the unlikely way are replayed."""
+        condition = self.b.decided(condition)
+        if isinstance(condition, Const):
+            return bool(condition.value)
+        outcomes = {True: condition, False: self.b.op("not", condition)}
+        for holds in (likely, not likely):
+            if self.speculate(outcomes[holds], f"it is {str(holds).lower()} that {claim}"):
+                return holds
+        self.require(outcomes[likely], f"whether {claim} changes from run to run")
+        return likely
+
+    # Facts about the contents of memory
+
+    def will_write(self, buffer: Buffer) -> None:
+        """Announce a change to memory that already holds an array's elements."""
+        self._written.append(buffer)
+
+    def remember(self, buffer: Buffer, key: Any, fact: Any) -> None:
+        buffer.notes[key] = fact, self.b.statements, len(self._written)
+
+    def recall(self, buffer: Buffer, key: Any) -> Any:
+        """A fact, unless the buffer may have been written since. Facts do not enter nested blocks,
+        since a later statement of a loop's body may write before this one's next trip."""
+        fact, block, mark = buffer.notes.get(key, (None, None, 0))
+        if block is not self.b.statements or any(map(buffer.may_overlap, self._written[mark:])):
+            return None
+        return fact
