@@ -1,106 +1,84 @@
-"""What the host asks of the kernel generator, and what it gets: one `KernelPlan` for one `Work`.
+"""What the executor asks of the kernel generator, and what it gets back.
 
-A plan is made for the sizes and addresses of one launch, and serves every later launch that its
-`geometry` accepts. So a kernel can count on 32-bit indices, aligned rows or a row that fits in
-registers, and there is another plan for the rare launch where that is not so.
+The executor cuts a program into *tasks*. A task is a small program of its own with no results: all
+that leaves it, reduction results included, is stored into its array parameters. The generator turns
+a task into a *plan*: one launch, or a few, with the host arithmetic and the scratch that they need.
 """
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from enum import Enum
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
-from arrkernel.cuda.device import Dim3
-from arrkernel.errors import CompileError, Span
-from arrkernel.ir import Aliases, Array, Binder, Check, Stmt, Sweep, Var
-
-# The value of each int64 scalar that the host holds, and the device address of each array.
-Values = Mapping[Binder, int]
-
-INTERRUPTED = -1
-
-
-class NoKernel(CompileError):
-    """The work cannot be one kernel: it allocates memory whose size the host cannot bound."""
+from arrkernel.errors import Span
+from arrkernel.ir import TRUE, ZERO, Array, Atom, Check, Program, Stmt, Sweep, Var
 
 
 @dataclass(frozen=True)
-class Work:
-    """Consecutive statements to run as one kernel.
+class Task:
+    """Work for the device. It has one of two forms.
 
-    Every thread repeats the `prologue`, which has no sweep, allocation or write, and reads nothing
-    that `sweep` writes. The grid shares `sweep`, whose extents the host knows. Then one block runs
-    the `epilogue`, which may be anything. With no sweep, the kernel is that one block.
+    With `main`, the body is a prologue, that sweep, and an epilogue. The prologue has no sweeps,
+    loops or stores, and reads nothing that `main` writes, so every thread may run it. The epilogue
+    runs once, after all of `main`, unless a check has failed. It sees the folds' results and all
+    that was stored, and may be any small work. Either may be empty. Whatever the extents, array
+    types and segment totals in `main` use from outside `main` is a scalar parameter.
 
-    `stored` are the free scalars that are in device memory; the host passes the others by value.
-    `outputs` are the variables that are bound here and needed later. The kernel writes a scalar to
-    device memory. An array must come from an `Alloc` directly in the epilogue: the host allocates
-    it, and the kernel fills it. `aliases` are those of the whole program.
+    With no `main`, the body is any small work, loops of many steps included, for a single block.
+
+    Array parameters are pointers to their first elements. Those in `aligned` are multiples of 16.
+    `values` has the int64 parameters of the run that the plan is made for; those that it lacks
+    are taken to be typical.
     """
 
-    prologue: tuple[Stmt, ...]
-    sweep: Sweep | None
-    epilogue: tuple[Stmt, ...]
-    aliases: Aliases
-    stored: frozenset[Var] = frozenset()
-    outputs: tuple[Binder, ...] = ()
-
-    @property
-    def statements(self) -> tuple[Stmt, ...]:
-        return (*self.prologue, *([self.sweep] if self.sweep else []), *self.epilogue)
+    program: Program
+    main: Sweep | None
+    aligned: frozenset[Array]
+    values: Mapping[Var, int] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class Stored:
-    """The address of a scalar in device memory: one of `Work.stored` or of `Work.outputs`."""
+class Word(enum.Enum):
+    """An `int*` that the executor provides."""
 
-    var: Var
-
-
-@dataclass(frozen=True, eq=False)
-class Scratch:
-    """The address of memory for the kernel's own use, of the size that `Geometry` gives.
-
-    If `zeroed`, it is all zeros before the plan's first launch, and then belongs to that plan: the
-    kernel leaves it ready for its next launch, even if a check fails. When it has to grow, or a
-    launch was cut short, replace all of the plan's zeroed scratch together.
-    """
-
-    name: str
-    zeroed: bool
-
-
-class Word(Enum):
-    """The address of an int32."""
-
-    # Zero before the launch. The kernel sets it to `n + 1` if `checks[n]` fails, or to INTERRUPTED.
-    # What the kernel wrote is then undefined, so no kernel that reads it may be launched.
+    # Zero at first. A failed check stores 1 + its position in `Plan.checks`; any one may win.
     STATUS = "status"
-    INTERRUPT = "interrupt"  # The device's signal word. Long loops stop once it is not zero.
-
-
-# An array is passed as its address and a scalar by value, with the width of its dtype.
-Argument = Array | Var | Stored | Scratch | Word
+    # Host memory, so slow to read. Long loops poll it now and then, and stop if it is not zero.
+    INTERRUPT = "interrupt"
 
 
 @dataclass(frozen=True)
-class Geometry:
-    """`scratch` has the bytes of each `Scratch` among the arguments, in their order."""
+class KernelLaunch:
+    """`source` defines `extern "C" __global__ void name(...)`, with a parameter an argument.
 
-    grid: Dim3
-    block: Dim3
-    shared: int
-    scratch: tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class KernelPlan:
-    """`geometry` gives None for values that the kernel was not made for: make another plan."""
+    An atom is passed by value, in whatever width the parameter has. The launch is skipped if its
+    grid has no blocks.
+    """
 
     name: str
     source: str
-    arguments: tuple[Argument, ...]
-    geometry: Callable[[Values], Geometry | None]
-    checks: tuple[Check, ...]
-    source_spans: Mapping[int, Span]  # By 1-based line of the source.
-    version: str  # A word for how the work is spread over threads, as in docs/kernels.md.
-    reason: str  # The same as a sentence, with why.
+    arguments: tuple[Atom | Array | Word, ...]
+    grid: tuple[Atom, Atom, Atom]
+    block: tuple[int, int, int]
+    shared: Atom = ZERO  # Dynamic shared memory, in bytes.
+    version: str = ""  # "Its name in docs/kernels.md: how the work is spread, and why."
+    source_spans: Mapping[int, Span] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`setup` runs on the host first: `Op`s on scalar parameters, and `Alloc`s of scratch.
+
+    Scratch with no fill holds garbage. Scratch with a fill, which must be zero, is kept from run to
+    run, so the launches must leave it ready for the next, unless a check fails or they are
+    interrupted. When one such array is replaced, all of the plan's must be.
+    Once a check has failed, the plan's later launches are not made.
+
+    A plan counts on things that were true of its task's `values`: that indices fit 32 bits, that a
+    row fits in registers. `holds` is whether they still are, and if not the task needs another
+    plan. `guards` are the `Op`s that compute it, and come before `setup`.
+    """
+
+    launches: tuple[KernelLaunch, ...]
+    setup: tuple[Stmt, ...] = ()
+    checks: tuple[Check, ...] = ()
+    guards: tuple[Stmt, ...] = ()
+    holds: Atom = TRUE
