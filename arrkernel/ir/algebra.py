@@ -238,6 +238,9 @@ def _select(b: Builder, condition: Atom, yes: Atom, no: Atom) -> Atom | None:
         return yes
     if inner := b.operands(condition, "not"):
         return b.op("select", inner[0], no, yes)
+    compared = b.operands(condition, "lt") or b.operands(condition, "le")
+    if compared in ((yes, no), (no, yes)) and yes.dtype.kind in "iu":
+        return b.op("min" if compared == (yes, no) else "max", yes, no)
     if yes.dtype == BOOL and isinstance(no, Const):
         return b.op("or", b.op("not", condition), yes) if no.value else b.op("and", condition, yes)
     if yes.dtype == BOOL and isinstance(yes, Const):

@@ -122,6 +122,18 @@ class Builder:
     def emit(self, statement: Stmt) -> None:
         self.statements.append(statement)
 
+    def adopt(self, statement: Stmt) -> None:
+        """Emit a finished statement as it is, and learn from it as if it had been built here."""
+        self.emit(statement)
+        if isinstance(statement, Op):
+            result, op, args = statement.result, statement.op, statement.args
+            self._known.setdefault(_key(op, args, result.dtype), result)
+            self._definitions[result] = statement
+            if result.dtype == INT64:
+                self._learn_bounds(result, op, args)
+        elif isinstance(statement, Check):
+            self.assume(statement.condition)
+
     # Scalars
 
     def op(self, op: str, *operands: Atom | float, dtype: np.dtype | None = None) -> Atom:
@@ -136,15 +148,11 @@ class Builder:
         if record.commutes and isinstance(args[0], Const):
             args = args[::-1]
         dtype = dtype or (BOOL if record.compares else common)
-        key = (op, frozenset(args) if record.commutes else args, dtype)
-        if (found := self._known.get(key) or algebra.simplify(self, op, args, dtype)) is not None:
+        found = self._known.get(_key(op, args, dtype)) or algebra.simplify(self, op, args, dtype)
+        if found is not None:
             return self._known.get(found, found)
         result = Var("", dtype, algebra.interval_of(op, args, dtype))
-        self._known[key] = result
-        self._definitions[result] = Op(result, op, args, span=self.span)
-        self.emit(self._definitions[result])
-        if dtype == INT64:
-            self._learn_bounds(result, op, args)
+        self.adopt(Op(result, op, args, span=self.span))
         return result
 
     def cast(self, value: Atom, dtype: np.dtype) -> Atom:
@@ -185,8 +193,7 @@ class Builder:
             for part in both:
                 self.check(part, reason, guess)
         elif condition != TRUE:
-            self.emit(Check(condition, reason, guess, span=self.span))
-            self.assume(condition)
+            self.adopt(Check(condition, reason, guess, span=self.span))
 
     def decided(self, condition: Atom) -> Atom:
         """The condition as a constant if the way here decides it, and else as it is."""
@@ -334,6 +341,10 @@ class Builder:
         condition: Any = carried[0] if while_first else None
         self.emit(Loop(counter, count, carried, (*initial,), block, results, condition, span=span))
         return results
+
+
+def _key(op: str, args: tuple[Atom, ...], dtype: np.dtype) -> tuple[Any, ...]:
+    return op, frozenset(args) if OPS[op].commutes else args, dtype
 
 
 def variable_like(value: Value, other: Value | None = None) -> Binder:

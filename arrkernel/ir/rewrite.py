@@ -26,7 +26,7 @@ from arrkernel.ir.nodes import (
     Sweep,
     View,
 )
-from arrkernel.ir.values import Array, Atom, Binder, Const, Value, Var
+from arrkernel.ir.values import ZERO, Array, Atom, Binder, Const, Value, Var
 
 
 class Rewriter:
@@ -53,6 +53,14 @@ class Rewriter:
             self.values[binder] = value
             if isinstance(value, Var) and not value.name:
                 value.name = binder.name
+        for binder, value in zip(old, new):
+            if isinstance(binder, Array) and isinstance(value, Array):
+                self.point(binder, value, ZERO)
+
+    def point(self, array: Array, base: Array, offset: Atom) -> None:
+        """Let an old array stand for a new one's memory, with the layout of its own type."""
+        layout = self.each(array.shape), self.each(array.strides)
+        self.values[array] = self.b.view(base, offset, *layout)
 
     def fresh(self, binders: Sequence[Binder]) -> tuple[Any, ...]:
         """New variables for old. Scalars go first, as the arrays' types may mention them."""
@@ -90,8 +98,7 @@ class Rewriter:
         self.b.emit(Alloc(array, s.fill and self.value(s.fill), span=self.b.span))
 
     def view(self, s: View) -> None:
-        layout = self.each(s.array.shape), self.each(s.array.strides)
-        self.values[s.array] = self.b.view(self.value(s.base), self.value(s.offset), *layout)
+        self.point(s.array, self.value(s.base), self.value(s.offset))
 
     def load(self, s: Load) -> None:
         self.bind([s.result], [self.b.load(self.value(s.array), self.each(s.indices))])

@@ -1,14 +1,29 @@
 """The order of the passes. Each result is kept, so that the notebook can step through them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from arrkernel.ir import Program, Rewriter, check_program
+from arrkernel.ir import Loop, Program, check_program, walk
+from arrkernel.optimise.contract import contract
+from arrkernel.optimise.dead_code import remove_dead_code
 from arrkernel.optimise.decisions import Decision
+from arrkernel.optimise.distribute import distribute
+from arrkernel.optimise.fuse import merge_sweeps
+from arrkernel.optimise.hoist import hoist_invariants
+from arrkernel.optimise.inline import inline_producers
+from arrkernel.optimise.nests import collapse_axes, flatten_nests
+from arrkernel.optimise.parallelise import parallelise_loops
+from arrkernel.optimise.simplify import simplify
+from arrkernel.optimise.swap import swap_buffers
+from arrkernel.optimise.unroll import unroll_tiny_sweeps
+
+GPU_ROWS = 264  # Two blocks for each multiprocessor of an H100.
+_MOST_ROUNDS = 8
 
 
 @dataclass
 class Optimised:
-    stages: dict[str, Program]  # By pass name, in order.
+    stages: dict[str, Program]  # By pass name, in order. A pass that changes nothing is left out.
     decisions: list[Decision] = field(default_factory=list)
 
     @property
@@ -16,8 +31,49 @@ class Optimised:
         return next(reversed(self.stages.values()))
 
 
-def optimise(program: Program, fuse: bool = True, verify: bool = False) -> Optimised:
-    """With `verify`, the checker runs on the input and after every pass."""
+def optimise(
+    program: Program, fuse: bool = True, verify: bool = False, rows_to_fill: int = GPU_ROWS
+) -> Optimised:
+    """`rows_to_fill` is how many independent rows keep the target busy. With `verify`, the checker
+    runs on the input and after every pass."""
+    result = Optimised({})
+    decisions = result.decisions
+
+    def run(name: str, step: Callable[[Program], Program], tidy: bool = False) -> None:
+        nonlocal program
+        before, program = program, step(program)
+        if program is not before:
+            program = result.stages[name] = simplify(program) if tidy else program
+            if verify:
+                check_program(program)
+
     if verify:
         check_program(program)
-    return Optimised({"simplify": Rewriter().program(program)})
+    run("simplify", simplify)
+    if any(isinstance(s, Loop) for s in walk(program.body)):
+        run("hoist from loops", hoist_invariants)
+        run("loops to sweeps", lambda p: parallelise_loops(p, rows_to_fill), tidy=True)
+        run("flatten loop nests", flatten_nests)
+    if fuse:
+        run("unroll", unroll_tiny_sweeps)
+        run("inline", lambda p: inline_producers(p, decisions))
+        run("swap buffers", lambda p: swap_buffers(p, decisions), tidy=True)
+        run("fuse", lambda p: _fuse(p, decisions))
+        run("distribute", lambda p: distribute(p, rows_to_fill, decisions), tidy=True)
+    run("flatten", lambda p: collapse_axes(flatten_nests(p)))
+    run("hoist", lambda p: _without_leftovers(p, hoist_invariants(p)))
+    result.decisions = list(dict.fromkeys(decisions))
+    return result
+
+
+def _without_leftovers(before: Program, after: Program) -> Program:
+    return before if after is before else remove_dead_code(after)
+
+
+def _fuse(program: Program, decisions: list[Decision]) -> Program:
+    for _ in range(_MOST_ROUNDS):
+        merged = merge_sweeps(contract(program), decisions)
+        if merged is program:
+            break
+        program = unroll_tiny_sweeps(simplify(merged))
+    return program

@@ -1,0 +1,147 @@
+"""Loops to sweeps: a counted loop runs in parallel if its trips only meet in reductions.
+
+Each carried scalar must be a reduction, or merely keep the last value assigned to it. Each written
+array must be touched at different elements by different trips, or only be accumulated into.
+"""
+
+from dataclasses import replace
+
+from arrkernel.ir import (
+    INT64,
+    TRUE,
+    ZERO,
+    Accumulate,
+    Array,
+    Atom,
+    Block,
+    Const,
+    Fold,
+    Loop,
+    Op,
+    Operator,
+    Program,
+    Stmt,
+    Sweep,
+    Var,
+    effects,
+    primitive,
+)
+from arrkernel.optimise.cost import deepest_points, inner_sweeps, points
+from arrkernel.optimise.footprints import footprints, stay_apart
+from arrkernel.optimise.reductions import reduction_op, with_accumulations, with_float_extrema
+from arrkernel.optimise.structure import Restructurer, alias
+
+_WIDE_BODY = 2**14  # Enough parallel work inside one trip.
+
+
+def parallelise_loops(program: Program, rows_to_fill: int) -> Program:
+    return _Paralleliser(program, rows_to_fill).run()
+
+
+class _Paralleliser(Restructurer):
+    def __init__(self, program: Program, rows_to_fill: int) -> None:
+        super().__init__(program)
+        self.rows_to_fill = rows_to_fill
+
+    def statement(self, s: Stmt) -> None:
+        if not (isinstance(s, Loop) and s.condition is None and self.convert(s)):
+            self.b.adopt(s)
+
+    def convert(self, s: Loop) -> bool:
+        if s.trips is None or any(isinstance(var, Array) for var in s.carried):
+            return False
+        is_wide_inside = deepest_points(s) >= _WIDE_BODY * points(s) and self.sweep_depth == 0
+        if points(s) < self.rows_to_fill and is_wide_inside and inner_sweeps(s):
+            return False
+        s = with_float_extrema(s)
+        roles = [_last_assignment(s, k) or reduction_op(s, k) for k in range(len(s.carried))]
+        independent = self.with_independent_trips(s) if all(roles) else None
+        if independent is None:
+            return False
+        s, body = independent, list(independent.body.body)
+        folds, after = [], []
+        for carried, initial, value, result, role in zip(
+            s.carried, s.initial, s.body.results, s.results, roles
+        ):
+            assert isinstance(carried, Var) and isinstance(result, Var)
+            assert isinstance(initial, Atom) and isinstance(value, Atom)
+            total = result.fresh()
+            if isinstance(role, str):
+                operator = primitive(role, carried.dtype)
+                body.insert(0, alias(carried, operator.neutral[0]))
+                folds.append(Fold((total,), operator, (value,)))
+                after.append(Op(result, role, (initial, total), span=s.span))
+            else:
+                assert role is not None
+                body.insert(0, alias(carried, initial))
+                trip, latest = Var(""), Var("")
+                body.append(Op(trip, "select", (role, s.index, Const(-1))))
+                folds.append(Fold((latest, total), self.latest(initial), (trip, value)))
+                after.append(alias(result, total))
+        assert s.trips is not None
+        extent = self.b.op("max", s.trips, 0)
+        updates = self.fold_fixed_accumulations(s, body, folds)
+        self.b.adopt(Sweep((s.index,), (extent,), Block(tuple(body)), tuple(folds), span=s.span))
+        for statement in after:
+            self.b.adopt(statement)
+        if updates:
+            self.b.branch(self.b.op("lt", ZERO, extent), lambda: self.update(updates))
+        return True
+
+    def latest(self, initial: Atom) -> Operator:
+        def combine(left: tuple[Var, ...], right: tuple[Var, ...]) -> list[Atom]:
+            is_later = self.b.op("lt", left[0], right[0])
+            return [self.b.select(is_later, new, old) for old, new in zip(left, right)]
+
+        return self.b.operator([INT64, initial.dtype], combine, [Const(-1), initial], True)
+
+    def with_independent_trips(self, s: Loop) -> Loop | None:
+        """The loop, with accumulations where it needs them, if its trips cannot conflict."""
+        touched = effects(s).reads | effects(s).writes
+        for array in effects(s).writes:
+            others = self.aliases.closure([array]) - {array}
+            if array not in s.free:
+                if not s.free.isdisjoint(others):
+                    return None
+            elif not touched.isdisjoint(others):
+                return None
+            elif not self.trips_stay_apart(s, array):
+                s = replace(s, body=with_accumulations(s.body, array))
+                if not self.trips_stay_apart(s, array) or s.index not in s.body.free:
+                    return None
+        return s
+
+    def trips_stay_apart(self, s: Loop, array: Array) -> bool:
+        prints = footprints(s, s.index, array, self.b.facts)
+        return stay_apart(prints, prints, self.b.facts)
+
+    def fold_fixed_accumulations(
+        self, s: Loop, body: list[Stmt], folds: list[Fold]
+    ) -> list[Accumulate]:
+        """`c[i, j] += ...` in a loop over `k` is a fold, and then one update."""
+        updates = []
+        for x in [x for x in body if isinstance(x, Accumulate) and x.operator.primitive]:
+            if x.arrays[0] in s.free and all(s.free.issuperset(at.variables) for at in x.indices):
+                total = Var("", x.values[0].dtype)
+                body.remove(x)
+                folds.append(Fold((total,), x.operator, x.values))
+                updates.append(replace(x, values=(total,)))
+        return updates
+
+    def update(self, updates: list[Accumulate]) -> None:
+        for x in updates:
+            (array,), op = x.arrays, x.operator.primitive or ""
+            self.b.store(array, x.indices, self.b.op(op, self.b.load(array, x.indices), *x.values))
+
+
+def _last_assignment(s: Loop, position: int) -> Atom | None:
+    """When a trip assigns a carried scalar that no trip reads."""
+    carried, value = s.carried[position], s.body.results[position]
+    others = s.body.results[:position] + s.body.results[position + 1 :]
+    if carried not in s.body.free:
+        return TRUE
+    choice = next((x for x in s.body.body if value in x.binds), None)
+    if not (isinstance(choice, Op) and choice.op == "select" and choice.args[2] is carried):
+        return None
+    rest = Block(tuple(x for x in s.body.body if x is not choice), (*others, *choice.args[:2]))
+    return None if {carried, value} & rest.free else choice.args[0]
