@@ -19,6 +19,7 @@ SIZE_LIMIT = 256 * 2**20
 SHARDS = 16
 _LAYOUT = "kernels-1"
 _CHECKSUM_BYTES = 32
+_misses = 0
 
 
 def cached(kind: str, key: str, make: Callable[[], bytes]) -> bytes:
@@ -30,7 +31,7 @@ def cached(kind: str, key: str, make: Callable[[], bytes]) -> bytes:
     digest = hashlib.sha256(f"{kind}\0{key}".encode(errors="surrogatepass")).digest()
     root = directory()
     if not _is_private(root):
-        return make()
+        return _made(make)
     path = root / f"{digest[0] % SHARDS:x}" / f"{digest.hex()}.{kind}"
     with contextlib.suppress(OSError):
         entry = path.read_bytes()
@@ -39,10 +40,21 @@ def cached(kind: str, key: str, make: Callable[[], bytes]) -> bytes:
             with contextlib.suppress(OSError):
                 os.utime(path)
             return data
-    data = make()
+    data = _made(make)
     with contextlib.suppress(OSError):
         _store(path, _checksum(digest, data) + data)
     return data
+
+
+def misses() -> int:
+    """How often this process has had to make something."""
+    return _misses
+
+
+def _made(make: Callable[[], bytes]) -> bytes:
+    global _misses
+    _misses += 1
+    return make()
 
 
 def directory() -> Path:

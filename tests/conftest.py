@@ -9,6 +9,7 @@ import pytest
 
 def pytest_configure(config):
     os.environ.pop("ARRKERNEL_TARGET", None)
+    os.environ["ARRKERNEL_VERIFY"] = "1"
     if hasattr(config, "workerinput"):  # A worker of pytest-xdist inherits the cache.
         return
     cache = os.environ["ARRKERNEL_CACHE"] = tempfile.mkdtemp(prefix="arrkernel-tests-")

@@ -14,6 +14,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+from arrkernel.ir.memory import address_of
+
 _LEGACY_DEFAULT_STREAM = 1
 _VIEWING_METHODS = ("transpose", "swapaxes", "squeeze", "view", "diagonal")
 _VIEWING_ATTRIBUTES = ("T", "mT")
@@ -31,10 +33,6 @@ def byte_span(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -
         else:
             high += (size - 1) * stride
     return low, high
-
-
-def address_of(array: np.ndarray) -> int:
-    return array.__array_interface__["data"][0]
 
 
 class DeviceArray(NDArrayOperatorsMixin):
@@ -132,10 +130,10 @@ class DeviceArray(NDArrayOperatorsMixin):
         return np.array(mirror.array, dtype, copy=None if is_dense else True)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
-        return _on_host(getattr(ufunc, method), inputs, keywords)
+        return on_host(getattr(ufunc, method), inputs, keywords)
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
-        return _on_host(function, arguments, keywords)
+        return on_host(function, arguments, keywords)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name in self.__slots__ or not hasattr(np.ndarray, name):
@@ -150,30 +148,30 @@ class DeviceArray(NDArrayOperatorsMixin):
         if name in _VIEWING_METHODS:
             return lambda *rest, **keywords: self._view(lambda x: attribute(x, *rest, **keywords))
         if callable(attribute):
-            return lambda *rest, **keywords: _on_host(attribute, (self, *rest), keywords)
-        return _on_host(getattr, (self, name), {})
+            return lambda *rest, **keywords: on_host(attribute, (self, *rest), keywords)
+        return on_host(getattr, (self, name), {})
 
     def reshape(self, *shape: Any, **keywords: Any) -> Any:
         try:
             return self._view(lambda x: x.reshape(*shape, **keywords, copy=False))
         except (ValueError, TypeError):
-            return _on_host(np.ndarray.reshape, (self, *shape), keywords)
+            return on_host(np.ndarray.reshape, (self, *shape), keywords)
 
     def copy(self, order: Any = "C") -> "DeviceArray":
         return self.from_host(self.device, np.asarray(np.asarray(self), order=order))
 
     def __getitem__(self, key: Any) -> Any:
         if (basic := _as_basic_index(key)) is None:
-            return _on_host(operator.getitem, (self, key), {})
+            return on_host(operator.getitem, (self, key), {})
         view = self._view(lambda x: x[basic])
         is_element = not view.shape and key is not ... and basic is not key
         return np.asarray(view)[()] if is_element else view
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if (basic := _as_basic_index(key)) is None:
-            _on_host(operator.setitem, (self, key, value), {})
+            on_host(operator.setitem, (self, key, value), {})
         else:
-            _on_host(operator.setitem, (self._view(lambda x: x[basic]), ..., value), {})
+            on_host(operator.setitem, (self._view(lambda x: x[basic]), ..., value), {})
 
     def __len__(self) -> int:
         return len(self.geometry())
@@ -265,7 +263,7 @@ def _as_basic_index(key: Any) -> tuple[Any, ...] | None:
     return items if any(item is ... for item in items) else (*items, ...)
 
 
-def _on_host(function: Callable[..., Any], arguments: Any, keywords: dict[str, Any]) -> Any:
+def on_host(function: Callable[..., Any], arguments: Any, keywords: dict[str, Any]) -> Any:
     """Call `function` on host copies; views of those copies come back as views on the device."""
     mirrors: dict[int, tuple[_Mirror, np.ndarray]] = {}
 
