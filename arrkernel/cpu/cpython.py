@@ -12,6 +12,8 @@ import ctypes
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from arrkernel.cpu.engine import Library, Support
 
 _HEADER = object.__basicsize__
@@ -103,6 +105,13 @@ def builtin(library: Library, name: str, *constants: object) -> Callable[..., An
     """
     definition = _MethodDefinition(name.encode(), library[name], _METH_FASTCALL, None)
     return _new_builtin(ctypes.addressof(definition), (*constants, definition, library), None)
+
+
+def numpy_function(position: int) -> int:
+    """The address of a function of NumPy's C API, by its position in that table."""
+    open_capsule = api("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    table = open_capsule(np._core._multiarray_umath._ARRAY_API, None)  # type: ignore[attr-defined]
+    return ctypes.c_size_t.from_address(table + 8 * position).value
 
 
 def immortal_address(value: object) -> int:

@@ -18,6 +18,14 @@ class Machine:
     def has(self, feature: str) -> bool:
         return f"+{feature}," in f"{self.features},"
 
+    def can_run(self, other: "Machine") -> bool:
+        """Whether code made for `other` runs here."""
+        if other == self:
+            return True
+        same_system = self.is_x86 and other.is_x86 and "linux" in self.triple
+        wanted = [feature[1:] for feature in other.features.split(",") if feature[0] == "+"]
+        return same_system and all(map(self.has, wanted))
+
     @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")

@@ -22,7 +22,7 @@ from functools import cache
 import numpy as np
 
 from arrkernel.cpu import engine, limits
-from arrkernel.cpu.cpython import ARRAY_FIELDS, api, immortal_address, static_memory
+from arrkernel.cpu.cpython import ARRAY_FIELDS, api, immortal_address, numpy_function, static_memory
 from arrkernel.cpu.engine import Effort, Support
 
 DECLARATIONS = """
@@ -105,7 +105,7 @@ def _start() -> Support:
     outside = {
         "ark_memory_pool": ctypes.addressof(_pool),
         "ark_ndarray": id(np.ndarray),
-        "ark_new_array": _numpy_function(94),  # PyArray_NewFromDescr
+        "ark_new_array": numpy_function(94),  # PyArray_NewFromDescr
         "ark_raise": immortal_address(_raise_out_of_memory),
     }
     library = engine.load(
@@ -128,12 +128,6 @@ def _recover_from_fork() -> None:
     if _pool.locked:  # A thread that the child lacks was changing the lists.
         _pool.lists[:] = [None] * _CLASSES
         _pool.idle_bytes = _pool.locked = 0
-
-
-def _numpy_function(position: int) -> int:
-    open_capsule = api("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    table = open_capsule(np._core._multiarray_umath._ARRAY_API, None)  # type: ignore[attr-defined]
-    return ctypes.c_size_t.from_address(table + 8 * position).value
 
 
 def _raise_out_of_memory(size: int) -> None:
