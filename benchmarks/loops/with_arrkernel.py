@@ -1,0 +1,1 @@
+"""arrkernel runs every program of this suite as it stands."""
