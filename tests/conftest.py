@@ -7,6 +7,19 @@ import tempfile
 import pytest
 
 
+def pytest_addoption(parser):
+    parser.addoption("--on-gpu", action="store_true", help="run only the cuda target's tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_for_cuda(item):
+        values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        return any(isinstance(value, str) and value == "cuda" for value in values)
+
+    if config.getoption("--on-gpu"):
+        items[:] = filter(is_for_cuda, items)
+
+
 def pytest_configure(config):
     os.environ.pop("ARRKERNEL_TARGET", None)
     os.environ["ARRKERNEL_VERIFY"] = "1"

@@ -35,6 +35,11 @@ def byte_span(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -
     return low, high
 
 
+def whole_words(nbytes: int) -> int:
+    """How much to allocate: an atomic update of a small integer touches the word around it."""
+    return nbytes + -nbytes % 4
+
+
 class DeviceArray(NDArrayOperatorsMixin):
     """A strided view of device memory. `strides` are in bytes; `owner` keeps the memory alive."""
 
@@ -63,7 +68,7 @@ class DeviceArray(NDArrayOperatorsMixin):
     def from_host(cls, device: Any, array: np.ndarray) -> "DeviceArray":
         """A dense copy of `array`, in the same order of axes."""
         dense = array if array.flags.forc else array.copy("K")
-        memory = device.allocate(dense.nbytes)
+        memory = device.allocate(whole_words(dense.nbytes))
         if dense.size:
             device.upload(memory.address, dense.ravel("K"))
         return cls(device, memory, memory.address, dense.shape, dense.dtype, dense.strides)

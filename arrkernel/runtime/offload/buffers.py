@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from arrkernel.ir.memory import address_of, view_at
-from arrkernel.library.device_array import DeviceArray, byte_span
+from arrkernel.library.device_array import DeviceArray, byte_span, whole_words
 from arrkernel.runtime.offload.transport import Transport
 
 VECTOR_BYTES = 16
@@ -72,7 +72,9 @@ class Buffer:
         """The device address, with current contents."""
         if not self.is_on_device:
             if self.memory is None:
-                self.memory = self.transport.device.allocate(_padded(self.address + self.nbytes))
+                self.memory = self.transport.device.allocate(
+                    whole_words(self.address + self.nbytes)
+                )
                 self.address += self.memory.address
             if self.is_on_host:
                 self.transport.upload(self.name, self.address, self.host)
@@ -137,11 +139,6 @@ class Buffer:
             self.on_host()
         else:
             self.for_reading()
-
-
-def _padded(nbytes: int) -> int:
-    """An atomic update of a small integer touches the whole word around it."""
-    return -(-nbytes // VECTOR_BYTES) * VECTOR_BYTES
 
 
 Pointer = tuple[Buffer, int]

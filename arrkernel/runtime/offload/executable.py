@@ -91,7 +91,7 @@ class DeviceExecutable:
             self._latest = Transport(device)
             try:
                 results = self._run(arguments, self._keep or bool(remote))
-                if any(map(needs_waiting, remote)):
+                if remote and any(map(needs_waiting, remote)):
                     device.synchronize()
             except BaseException as error:
                 kept_scratch(device).clear()

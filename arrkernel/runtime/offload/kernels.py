@@ -25,6 +25,7 @@ from arrkernel.ir import (
     total,
     written_params,
 )
+from arrkernel.library.device_array import whole_words
 from arrkernel.runtime.offload.prepare import is_dense
 from arrkernel.runtime.offload.steps import KernelCall
 from arrkernel.runtime.offload.text import Text
@@ -90,7 +91,8 @@ class KernelCode:
                 text.op(s)
             elif isinstance(s, Alloc) and s.fill is None:
                 name = text.name(s.array)
-                text.line(f"{name}_memory = transport.device.allocate({text.nbytes(s.array)})")
+                nbytes = f"{text.constant(whole_words)}({text.nbytes(s.array)})"
+                text.line(f"{name}_memory = transport.device.allocate({nbytes})")
                 text.line(f"{name} = {name}_memory.address")
             elif isinstance(s, Alloc):
                 kept.append(s.array)
