@@ -78,6 +78,7 @@ def fits(bits: int) -> dict[str, Fit]:
         "cos": Fit(
             lambda z: (mp.cos(mp.sqrt(z)) - 1) / z, lambda z: z, (0, eighth_turn**2), terms(4, 7)
         ),
+        "tan": odd(mp.tan, eighth_turn, terms(7, 15)),
         "arctan": odd(mp.atan, 1, terms(8, 20)),
         "arcsin": odd(mp.asin, 0.5, terms(5, 12)),
         "cbrt": Fit(mp.cbrt, lambda w: 1 / mp.cbrt(w), (0.35, 3), 9),

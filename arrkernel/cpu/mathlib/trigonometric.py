@@ -7,22 +7,21 @@ from arrkernel.cpu.mathlib.vectors import Vector, fma, polynomial, rounder, wher
 
 
 def sin(x: Vector) -> Vector:
-    quadrant, sine, cosine = _reduce(x)
-    fast = _negate_by(where(_is_odd(quadrant), cosine, sine), _second_bit(quadrant) ^ x.as_bits())
-    return libm.patch(_is_huge(x), fast, "sin", x)
+    quadrant, r = _reduce(x)
+    size = where(_is_odd(quadrant), _small_cos(r), _odd_series(r, "sin"))
+    return libm.patch(_is_huge(x), _negate_by(size, _second_bit(quadrant) ^ x.as_bits()), "sin", x)
 
 
 def cos(x: Vector) -> Vector:
-    quadrant, sine, cosine = _reduce(x)
-    fast = _negate_by(where(_is_odd(quadrant), sine, cosine), _second_bit(quadrant + 1))
-    return libm.patch(_is_huge(x), fast, "cos", x)
+    quadrant, r = _reduce(x)
+    size = where(_is_odd(quadrant), _odd_series(r, "sin"), _small_cos(r))
+    return libm.patch(_is_huge(x), _negate_by(size, _second_bit(quadrant + 1)), "cos", x)
 
 
 def tan(x: Vector) -> Vector:
-    quadrant, sine, cosine = _reduce(x)
-    odd = _is_odd(quadrant)
-    ratio = where(odd, cosine, sine) / where(odd, sine, cosine)
-    fast = _negate_by(ratio, (quadrant << (x.width - 1)) ^ x.as_bits())
+    quadrant, r = _reduce(x)
+    tangent = _odd_series(r, "tan")
+    fast = _negate_by(where(_is_odd(quadrant), -1 / tangent, tangent), x.as_bits())
     return libm.patch(_is_huge(x), fast, "tan", x)
 
 
@@ -57,19 +56,19 @@ def arctan2(y: Vector, x: Vector) -> Vector:
     return where(steep, _from_right_angles(1, angle.with_sign_of(x)), level).with_sign_of(y)
 
 
-def _reduce(x: Vector) -> tuple[Vector, Vector, Vector]:
-    """For |x| = n π/2 + r: an integer that ends in n's bits, sin(r) and cos(r)."""
+def _reduce(x: Vector) -> tuple[Vector, Vector]:
+    """For |x| = n π/2 + r: an integer that ends in n's bits, and r."""
     r = abs(x)
     shifted = fma(r, 2 / math.pi, rounder(x))
     n = shifted - rounder(x)
     for part in x.constants("half_pi"):
         r = fma(n, -part, r)
+    return shifted.as_bits(), r
+
+
+def _small_cos(r: Vector) -> Vector:
     square = r * r
-    return (
-        shifted.as_bits(),
-        _odd_series(r, "sin", square),
-        fma(polynomial(square, "cos"), square, 1),
-    )
+    return fma(polynomial(square, "cos"), square, 1)
 
 
 def _is_huge(x: Vector) -> Vector:

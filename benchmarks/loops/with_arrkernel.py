@@ -1,1 +1,0 @@
-"""arrkernel runs every program of this suite as it stands."""
