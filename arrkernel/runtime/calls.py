@@ -1,0 +1,191 @@
+"""Calls from outside a cell: of jitted functions, and of the functions that compile themselves.
+
+A call is compiled whole if it can be. Once that has worked, the next call goes from the guards
+straight to the machine code, and leaves behind only the means to make its report. A function that
+cannot be compiled whole is opened, and runs like a cell.
+"""
+
+import functools
+import time
+import types
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from arrkernel import ir
+from arrkernel.errors import Span, TargetError
+from arrkernel.frontend.interface import MISS, History, Specialisation
+from arrkernel.frontend.specialise import specialise_call
+from arrkernel.runtime import regions
+from arrkernel.runtime.driver import run_block
+from arrkernel.runtime.opening import opened
+from arrkernel.runtime.options import Options
+from arrkernel.runtime.report import Report
+from arrkernel.runtime.runs import Run, current, error_settings, latest, span_at
+from arrkernel.runtime.steps import Refusal
+from arrkernel.runtime.variants import Declined, Variant, WrongGuess, compiling, python_instead
+
+Function = Callable[..., Any]
+_MOST_SHORTCUTS = 4
+
+
+class Dispatcher:
+    """The compiled forms of one piece of code under one set of options."""
+
+    def __init__(self, options: Options, codes: Iterable[types.CodeType]) -> None:
+        self.options = options
+        self.history = History()
+        self._codes = tuple(codes)
+        self._variants: tuple[Variant, ...] = ()
+        self._refusals: tuple[Refusal, ...] = ()
+        self._shortcuts: tuple[tuple[Function, Callable[[], Report], Variant], ...] = ()
+        self._quiet_errors: object = None
+
+    def call(self, function: Function, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        if error_settings() is self._quiet_errors:
+            for entry, reporter, _ in self._shortcuts:
+                try:
+                    result = entry(function, args, kwargs)
+                except (ir.CheckFailed, TargetError):  # No trace is left, so go the long way.
+                    self._shortcuts = ()
+                    break
+                if result is not MISS:
+                    latest.report = reporter
+                    return result
+        file = self._codes[-1].co_filename if self._codes else ""
+        with Run(self.options, file) as run:
+            result = self.call_in(run, function, args, kwargs)
+        for notice in run.report.notices:
+            warnings.warn(notice, RuntimeWarning, stacklevel=3)
+        return result
+
+    def call_in(
+        self, run: Run, function: Function, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> Any:
+        """The long way: as part of a run, which reports on it."""
+        arguments = (function, args, kwargs)
+        variants: Iterable[Variant] = self._variants
+        is_fresh = False
+        while True:
+            for variant in variants:
+                try:
+                    result = variant.entry(*arguments)
+                except WrongGuess:
+                    self._forget(variant)
+                    is_fresh = False
+                    break
+                except Declined as declined:
+                    result = declined.with_traceback(None)  # Python must not run in this handler.
+                else:
+                    if result is not MISS:
+                        self._add_shortcut(variant, run)
+                        return result
+                    continue
+                return python_instead(result, run, lambda: function(*args, **kwargs))
+            found: Variant | Refusal | None
+            if is_fresh:
+                found = Refusal("its inputs changed while it was being compiled")
+            else:
+                found = next((each for each in self._refusals if each.applies(*arguments)), None)
+                found = found or self._specialise(arguments, run)
+            if isinstance(found, Refusal):
+                return self._call_in_python(found, run, function, args, kwargs)
+            variants, is_fresh = [found], True
+
+    def _span(self) -> Span:
+        if not self._codes:
+            return Span("", 0)
+        return span_at(self._codes[-1].co_filename, self._codes[-1].co_firstlineno)
+
+    def _specialise(self, arguments: tuple[Any, ...], run: Run) -> Variant | Refusal:
+        span = self._span()
+        with compiling.lock:
+            start = time.perf_counter()
+            found = regions.specialised(specialise_call, arguments, self, run, span)
+            if not isinstance(found, Specialisation):
+                refusal = regions.as_refusal(found)
+                self._refusals = (refusal, *self._refusals[: regions.MOST_REFUSALS - 1])
+                return refusal
+            lines = [line or 0 for code in self._codes[-1:] for *_, line in code.co_lines()]
+            seconds = time.perf_counter() - start
+            variant = Variant(found, self.history, span, max(lines, default=0), seconds, True)
+            self._variants = (variant, *self._variants[: regions.MOST_VARIANTS - 1])
+            return variant
+
+    def _forget(self, variant: Variant) -> None:
+        self._variants = tuple(other for other in self._variants if other is not variant)
+        self._shortcuts = ()
+
+    def _add_shortcut(self, variant: Variant, run: Run) -> None:
+        if run.options is not self.options:
+            return
+        self._quiet_errors = error_settings()
+        if all(variant is not other for *_, other in self._shortcuts):
+            compiled = variant.latest
+            assert compiled is not None
+            entry = variant.specialisation.link(compiled.run)
+            shortcut = (entry, variant.reporter(run, compiled), variant)
+            self._shortcuts = (shortcut, *self._shortcuts[: _MOST_SHORTCUTS - 1])
+
+    def _call_in_python(
+        self,
+        refusal: Refusal,
+        run: Run,
+        function: Function,
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
+    ) -> Any:
+        entered = None if refusal.raises else opened(function, run, lambda: None, run_block, True)
+        if entered is not None:
+            return entered(*args, **kwargs)
+        span = refusal.span or self._span()
+        if not refusal.raises:
+            run.fall_back(span, refusal.reason)
+        result = function(*args, **kwargs)
+        run.fall_back(span, refusal.reason, is_allowed=True)
+        return result
+
+
+def dispatcher_for(options: Options, functions: Iterable[Any]) -> Dispatcher:
+    """Functions are told apart by their code, so one that is made afresh at each call still hits."""
+    codes = [code for function in functions for code in _codes_of(function)]
+    return _dispatcher(options, tuple(map(id, codes)), _Unkeyed(codes))
+
+
+class _Unkeyed(list[types.CodeType]):
+    """An argument that a cache keeps alive but does not compare."""
+
+    __hash__ = lambda self: 0  # type: ignore[assignment]
+    __eq__ = lambda self, other: True  # type: ignore[assignment]
+
+
+@functools.lru_cache(maxsize=256)
+def _dispatcher(options: Options, identities: tuple[int, ...], codes: _Unkeyed) -> Dispatcher:
+    return Dispatcher(options, codes)
+
+
+def _codes_of(function: Any) -> list[types.CodeType]:
+    """From the outermost wrapper in. Anything that is not a function has none."""
+    codes = []
+    while callable(function) and len(codes) < 8:
+        if isinstance(function, types.FunctionType):
+            codes.append(function.__code__)
+        if isinstance(function, types.MethodType):
+            function = function.__func__
+        elif isinstance(function, functools.partial):
+            function = function.func
+        else:
+            function = getattr(function, "__dict__", {}).get("__wrapped__")
+    return codes
+
+
+_DEFAULT_OPTIONS = Options()
+
+
+def call_compiled(function: Function, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    """Call one of our own functions, such as `map`. Within a run, this joins it, on its target."""
+    dispatcher = dispatcher_for(_DEFAULT_OPTIONS, (function, *args[:1]))
+    run = current.run
+    if run is None:
+        return dispatcher.call(function, args, kwargs)
+    return dispatcher.call_in(run, function, args, kwargs)

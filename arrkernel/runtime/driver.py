@@ -1,0 +1,129 @@
+"""Running a block: compiled regions where there are any, and Python in between, in order."""
+
+import enum
+from typing import Any
+
+from arrkernel.frontend.interface import MISS
+from arrkernel.runtime import regions
+from arrkernel.runtime.frames import Frame
+from arrkernel.runtime.regions import Stretch
+from arrkernel.runtime.runs import Run
+from arrkernel.runtime.statements import prepare
+from arrkernel.runtime.steps import Refusal, Step
+from arrkernel.runtime.variants import Declined, WrongGuess, compiling, python_instead
+
+_MOST_MISSES = 24  # Of one step in one run.
+_RESTLESS = Refusal(
+    f"the types or shapes here changed at more than {_MOST_MISSES} trips, and each change means"
+    " compiling again; keep them the same from trip to trip"
+)
+
+
+class _Outcome(enum.Enum):
+    DONE = enum.auto()
+    MISSED = enum.auto()
+    GUESSED_WRONG = enum.auto()
+
+
+def run_block(step: Step | None, frame: Frame, run: Run) -> None:
+    """Run a chain of steps to its end, or until the frame has a signal."""
+    while step is not None and frame.signal is None:
+        run.steps += 1
+        step = _advance(step, frame, run)
+
+
+def _advance(step: Step, frame: Frame, run: Run) -> Step | None:
+    """Run a region or a statement, or only learn something. Returns where to go on."""
+    for stretch in step.stretches:
+        if stretch.boundary and not run.repeating and not _holds(stretch.boundary, frame):
+            continue
+        outcome = _attempt(step, stretch, frame, run)
+        if outcome is not _Outcome.MISSED:
+            return stretch.following if outcome is _Outcome.DONE else step
+    if step.parts is not None:
+        return step.parts
+    refusal = step.fixed_refusal
+    if refusal is None:
+        for refusal in step.refusals:
+            if _holds(refusal, frame):
+                break
+        else:
+            return _learn(step, frame, run)
+    elif not step.is_split:
+        with compiling.lock:
+            regions.split_ahead(step, frame)
+            step.is_split = True
+        return step
+    return _run_in_python(step, refusal, frame, run)
+
+
+def _holds(refusal: Refusal, frame: Frame) -> bool:
+    return refusal.applies(*frame.entry_arguments(refusal.variables))
+
+
+def _learn(step: Step, frame: Frame, run: Run) -> Step | None:
+    """Nothing cached fits the values at hand."""
+    run.misses[step] += 1
+    if run.misses[step] > _MOST_MISSES:
+        if step.refusals and not step.stretches:
+            return _run_in_python(step, step.refusals[0], frame, run)
+        if not run.options.strict and regions.is_finest(step, frame):
+            return _run_in_python(step, _RESTLESS, frame, run)
+    with compiling.lock:
+        found = regions.find_region(step, frame, run) if step.parts is None else None
+    if found is None:
+        return step.parts
+    if isinstance(found, Refusal):
+        step.refusals = (found, *step.refusals[: regions.MOST_REFUSALS - 1])
+        return _run_in_python(step, found, frame, run)
+    stretch = _remembered(step, found, frame)
+    outcome = _attempt(step, stretch, frame, run)
+    if outcome is _Outcome.MISSED:  # Another thread has changed a variable.
+        step.stretches = tuple(other for other in step.stretches if other is not stretch)
+        return _run_in_python(step, _RESTLESS, frame, run)
+    return stretch.following if outcome is _Outcome.DONE else step
+
+
+def _remembered(step: Step, new: Stretch, frame: Frame) -> Stretch:
+    """If only the reason for a region's end has changed, its code is still good."""
+    for old in step.stretches:
+        is_alike = old.following is new.following and old.variables == new.variables
+        if is_alike and old.variant.arguments(frame.entry_arguments(old.variables)) is not MISS:
+            old.boundary = new.boundary
+            return old
+    step.stretches = (new, *step.stretches[: regions.MOST_VARIANTS - 1])
+    return new
+
+
+def _attempt(step: Step, stretch: Stretch, frame: Frame, run: Run) -> _Outcome:
+    values: Any
+    try:
+        if run.options.check or run.options.time:
+            from arrkernel.runtime.twins import enter_beside_twin
+
+            values = enter_beside_twin(stretch, frame, run)
+        else:
+            values = stretch.variant.entry(*frame.entry_arguments(stretch.variables))
+    except WrongGuess:
+        step.stretches = tuple(other for other in step.stretches if other is not stretch)
+        return _Outcome.GUESSED_WRONG
+    except Declined as declined:
+        values = declined.with_traceback(None)  # Python must not run inside this handler.
+    if values is MISS:
+        return _Outcome.MISSED
+    if isinstance(values, Declined):
+        python_instead(values, run, frame.run, stretch.twin)
+    else:
+        frame.bind(stretch.variables, values)
+    if stretch.spent:
+        frame.release(stretch.spent)
+    return _Outcome.DONE
+
+
+def _run_in_python(step: Step, refusal: Refusal, frame: Frame, run: Run) -> Step | None:
+    if step.in_python is None:
+        step.in_python = prepare(step, run_block)
+    step.in_python(frame, run, refusal)
+    if step.spent:
+        frame.release(step.spent)
+    return step.following

@@ -1,0 +1,164 @@
+"""Finding regions: from a step, the longest run of statements that the evaluator can take.
+
+The evaluator is offered all that follows. If it stops at some statement, that one is split, and
+the offer is made again; if it cannot be split, the region ends before it. So regions follow from
+the values at hand, and not from the look of the code.
+"""
+
+import itertools
+import time
+import types
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+from arrkernel.errors import CompileError, Span
+from arrkernel.frontend.interface import RETURNED, History, Region, Specialisation, Unsupported
+from arrkernel.frontend.names import is_hidden, usage, usage_of_block
+from arrkernel.frontend.specialise import specialise_region
+from arrkernel.frontend.splitting import Splitter
+from arrkernel.runtime.frames import Frame
+from arrkernel.runtime.runs import Run
+from arrkernel.runtime.steps import Refusal, Step, is_print, onward, spent_among
+from arrkernel.runtime.variants import TOO_DEEP, Variant, compiling
+
+MOST_VARIANTS = 32
+MOST_REFUSALS = 8
+_NEAREST_HORIZON = 32
+_LONGEST_REJOINED = 200  # Statements worth evaluating again, to fuse them with pieces of the next.
+
+
+class Stretch:
+    """A compiled run of steps. `boundary` is the refusal that ended it, if one did."""
+
+    def __init__(self, steps: Sequence[Step], region: Region, variant: Variant) -> None:
+        self.plan = steps[0].plan
+        self.region = region
+        self.variant = variant
+        self.variables = region.locals
+        self.following = steps[-1].following
+        self.spent = spent_among(region.locals, steps[-1].live_after)
+        self.boundary: Refusal | None = None
+
+    @cached_property
+    def twin(self) -> types.CodeType:
+        """The same statements, as a fragment."""
+        return self.plan.compile(self.region.body, self.spent)
+
+
+def find_region(step: Step, frame: Frame, run: Run) -> Stretch | Refusal | None:
+    """A region that starts at the step, or why there is none; or None if the step was split."""
+    plan = step.plan
+    limit, boundary = plan.horizon, None
+    while True:
+        steps = list(itertools.islice(_candidates(step, frame), limit))
+        region = _region(steps, frame)
+        arguments = frame.entry_arguments(region.locals)
+        start = time.perf_counter()
+        span = step.span(frame.caller)
+        found = specialised(
+            specialise_region, (region, arguments[0], arguments[1:]), step, run, span
+        )
+        if isinstance(found, Specialisation):
+            if boundary is None and len(steps) == limit:
+                limit = plan.horizon = limit * 8
+                continue
+            last_line = max(each.statement.end_lineno or 0 for each in steps)
+            seconds = time.perf_counter() - start
+            stretch = Stretch(steps, region, Variant(found, step.history, span, last_line, seconds))
+            stretch.boundary = boundary
+            return stretch
+        position = _position_of_culprit(found, steps)
+        culprit = steps[position]
+        refusal = as_refusal(found, region.locals, plan.in_users_words)
+        plan.horizon = max(_NEAREST_HORIZON, 4 * position)
+        was_split = not refusal.raises and split(culprit, frame)
+        if position == 0:
+            return None if was_split else refusal
+        if was_split and position < _LONGEST_REJOINED:
+            limit, boundary = max(limit, plan.horizon), None
+        else:
+            limit, boundary = position, refusal
+
+
+def specialised(
+    specialise: Callable[..., Specialisation],
+    arguments: Sequence[Any],
+    site: Any,
+    run: Run,
+    span: Span,
+) -> Specialisation | Unsupported:
+    """Call the evaluator with a site's history. Every way that it can fail becomes a value."""
+    history: History = site.history
+    try:
+        return specialise(*arguments, history)
+    except Unsupported as error:
+        return error.with_traceback(None)
+    except CompileError as error:
+        return Unsupported(error.reason, error.span)
+    except RecursionError:
+        return Unsupported(TOO_DEEP, span)
+    except MemoryError:
+        raise
+    except Exception as error:
+        return Unsupported(run.found_bug(span, error), span)
+
+
+def as_refusal(
+    error: Unsupported, variables: tuple[str, ...] = (), reword: Callable[[str], str] = str
+) -> Refusal:
+    """Only what is needed later: the exception itself could keep arrays alive."""
+    return Refusal(reword(error.reason), error.span, error.raises, variables, error.applies)
+
+
+def split(step: Step, frame: Frame, deep: bool = True) -> bool:
+    """Give the step its `parts`, if it comes apart."""
+    if step.is_split:
+        return False
+    step.is_split = True
+    reads = usage(step.statement).reads
+    modules = {name for name in reads if isinstance(frame.peek(name), types.ModuleType)}
+    pieces = Splitter(step.plan.private, modules, step.plan.origins, deep).split(step.statement)
+    if pieces:
+        step.replace_by(pieces, pieces if deep else pieces[-1:])
+    return bool(pieces)
+
+
+def is_finest(step: Step, frame: Frame) -> bool:
+    """Whether the step is one operation, once it has been split if it can be."""
+    with compiling.lock:
+        return not split(step, frame)
+
+
+def split_ahead(step: Step, frame: Frame) -> bool:
+    """Move the operands out of a statement that is bound to be Python: they need not be."""
+    statement = step.statement
+    return (is_print(statement) or usage(statement).jumps) and split(step, frame, deep=False)
+
+
+def _candidates(first: Step, frame: Frame) -> Any:
+    for step in onward(first):
+        if step.fixed_refusal is None:
+            yield step
+        else:
+            if split_ahead(step, frame):
+                yield from _candidates(step, frame)
+            return
+
+
+def _region(steps: Sequence[Step], frame: Frame) -> Region:
+    plan, last = steps[0].plan, steps[-1]
+    body = [step.statement for step in steps]
+    own = usage_of_block(body)
+    names = sorted(
+        name for name in own.reads | own.binds if name in plan.variables or is_hidden(name)
+    )
+    returned = [] if plan.is_cell else [RETURNED]
+    wanted = (own.binds & last.live_after).union(returned)
+    return Region(body, plan.file, plan.lines, (*names, *returned), wanted, plan.name, frame.caller)
+
+
+def _position_of_culprit(error: Unsupported, steps: Sequence[Step]) -> int:
+    """If the evaluator does not say, halving will find it."""
+    top = error.path[0] if error.path else None
+    return next((n for n, step in enumerate(steps) if step.statement is top), len(steps) // 2)

@@ -1,0 +1,147 @@
+"""The `%%arrgpu` cell magic. The compiler is imported by the first cell, not with the extension."""
+
+import argparse
+import functools
+import sys
+from typing import TYPE_CHECKING, Any
+
+from IPython.core.error import UsageError
+from IPython.core.magic import Magics, cell_magic, magics_class
+from IPython.core.magic_arguments import argument, magic_arguments, parse_argstring
+
+from arrkernel.errors import CompileError, TargetError
+
+if TYPE_CHECKING:
+    from arrkernel.runtime.runs import Run
+
+_NOT_FOR_CUDA = ("out", "keep", "strict", "check", "time", "no_fuse")
+
+
+@magics_class
+class ArrgpuMagics(Magics):
+    shell: Any
+
+    @magic_arguments()
+    @argument(
+        "--target",
+        metavar="auto|cuda|cpu|sim",
+        help="Where to run. cuda: the GPU. cpu: native threads and SIMD. sim: the GPU's kernels in"
+        " a simulator. auto: cuda if a GPU works, else cpu. Default: $ARRKERNEL_TARGET, else auto.",
+    )
+    @argument(
+        "--out",
+        metavar="a,b",
+        nargs="+",
+        help="Bind only these names, so that the cell's other arrays need not be written.",
+    )
+    @argument("--keep", action="store_true", help="Leave array results on the device.")
+    @argument(
+        "--strict",
+        action="store_true",
+        help="Raise CompileError where array work would fall back to Python.",
+    )
+    @argument(
+        "--check",
+        action="store_true",
+        help="Run each compiled region in Python too, and raise Mismatch if they disagree.",
+    )
+    @argument(
+        "--time",
+        action="store_true",
+        help="Repeat each region, compiled and in Python, and show the median times.",
+    )
+    @argument("--no-fuse", action="store_true", help="Turn fusion off, to see what it buys.")
+    @argument("--quiet", action="store_true", help="Show nothing but the cell's own output.")
+    @argument(
+        "--cuda",
+        action="store_true",
+        help="The cell is CUDA C++. Each __global__ function becomes a Python callable:"
+        " kernel(*args, grid=, block=, shared=0).",
+    )
+    @cell_magic
+    def arrgpu(self, line: str, cell: str) -> Any:
+        """Compile a NumPy cell and run it on the GPU, or on all cores if there is none.
+
+        Afterwards the notebook is as plain Python would have left it. Whatever cannot be compiled
+        runs as Python, in order. `arrkernel.last_run()` has the report that is shown under the cell.
+        """
+        try:
+            arguments = _parsed(line)
+            if not cell.strip():
+                raise UsageError("%%arrgpu has no code to run: put it on the lines that follow")
+            return (self._define_kernels if arguments.cuda else self._run)(cell, arguments)
+        except UsageError as error:
+            raise error.with_traceback(None) from None
+        except BaseException as error:
+            _shorten(error)
+            raise
+
+    def _run(self, text: str, arguments: argparse.Namespace) -> Any:
+        from arrgpu.cells import prepared
+        from arrkernel.runtime.cells import UnboundOutput
+        from arrkernel.runtime.options import Options
+
+        options = Options(
+            target=arguments.target,
+            strict=arguments.strict,
+            fuse=not arguments.no_fuse,
+            keep=arguments.keep,
+            check=arguments.check,
+            time=arguments.time,
+            retain=not arguments.quiet,
+        )
+        cell, is_silent = prepared(self.shell, text, arguments.out)
+        try:
+            value = cell.run(
+                self.shell.user_ns, options, _say_nothing if arguments.quiet else _show
+            )
+        except UnboundOutput as error:
+            raise UsageError(f"--out: {error}") from None
+        return None if is_silent else value
+
+    def _define_kernels(self, source: str, arguments: argparse.Namespace) -> None:
+        from arrgpu.output import show_kernels
+        from arrkernel.runtime.handwritten import cuda_kernel, kernel_names
+
+        names = kernel_names(source)
+        if not names:
+            raise UsageError("this --cuda cell defines no __global__ function")
+        kernels = {name: cuda_kernel(source, name, arguments.target) for name in names}
+        self.shell.user_ns.update(kernels)
+        if not arguments.quiet:
+            show_kernels(kernels)
+
+
+@functools.lru_cache(maxsize=64)
+def _parsed(line: str) -> argparse.Namespace:
+    arguments = parse_argstring(ArrgpuMagics.arrgpu, line.partition("#")[0])
+    if arguments.cuda and (given := [name for name in _NOT_FOR_CUDA if getattr(arguments, name)]):
+        raise UsageError(f"--{given[0].replace('_', '-')} is for Python cells, not for --cuda")
+    if arguments.out is not None:
+        names = " ".join(arguments.out).replace(",", " ").split()
+        if wrong := [name for name in names or [""] if not name.isidentifier()]:
+            raise UsageError(f"--out takes names of variables, as in --out a,b, not {wrong[0]!r}")
+        arguments.out = frozenset(names)
+    return arguments
+
+
+def _say_nothing(run: "Run") -> None:
+    pass
+
+
+def _show(run: "Run") -> None:
+    from arrgpu.output import show_report
+
+    for notice in run.report.notices:
+        print(notice, file=sys.stderr)
+    show_report(run.report)
+
+
+def _shorten(error: BaseException) -> None:
+    """Show the user's frames alone; and for our own refusals, which name their line, no frames."""
+    from arrkernel.runtime.tracebacks import hide_our_frames
+
+    hide_our_frames(error, __file__.removesuffix("magic.py"))
+    if isinstance(error, TargetError | CompileError) and error.__cause__ is None:
+        lines = f"{type(error).__name__}: {error}".splitlines()
+        error._render_traceback_ = lines.copy  # type: ignore[union-attr]
