@@ -163,7 +163,8 @@ def _signature(names: Iterable[str]) -> ast.arguments:
 
 def _function(name: str, signature: ast.arguments, body: list[ast.stmt]) -> ast.FunctionDef:
     template = ast.parse("def _(): ...").body[0]
-    fields = dict(ast.iter_fields(template)) | {"name": name, "args": signature, "body": body}
+    fields: dict[str, Any] = dict(ast.iter_fields(template))
+    fields |= {"name": name, "args": signature, "body": body}
     return ast.FunctionDef(**fields)
 
 

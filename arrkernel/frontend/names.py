@@ -91,7 +91,8 @@ def _find_usage(statement: ast.stmt) -> Usage:
 
 def _flat_usage(*roots: ast.AST) -> Usage:
     """Without regard to order. All that a nested function mentions counts as read."""
-    reads, binds = set(), set()
+    reads: set[str] = set()
+    binds: set[str] = set()
     for root in roots:
         for node in ast.walk(root):
             if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Store):

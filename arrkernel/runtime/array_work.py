@@ -6,7 +6,6 @@ unless it only prints, plots, stores or inspects.
 """
 
 import ast
-import builtins
 import types
 from collections import deque
 from collections.abc import Sequence
@@ -14,16 +13,23 @@ from typing import Any
 
 import numpy as np
 
-_INSPECTING_BUILTINS = frozenset(
-    getattr(builtins, name)
-    for name in ["print", "len", "isinstance", "type", "id", "repr", "str", "format", "range", "zip", "enumerate", "reversed", "iter", "next", "list", "tuple", "dict", "set", "getattr", "setattr", "hasattr", "callable", "bool", "int", "float", "complex"]
-)
-_BOOKKEEPING_PACKAGES = frozenset(
-    ["matplotlib", "mpl_toolkits", "matplotlib_inline", "seaborn", "plotly", "bokeh", "altair", "PIL", "imageio", "IPython", "ipywidgets", "ipykernel", "tqdm", "logging", "warnings", "pprint", "pickle", "_pickle", "json", "collections", "itertools", "functools", "dataclasses", "weakref", "_weakref"]
-)
-_BOOKKEEPING_FUNCTIONS = frozenset(
-    ["tolist", "item", "tobytes", "tofile", "dump", "dumps", "save", "savez", "savez_compressed", "savetxt", "array2string", "array_str", "array_repr", "shares_memory", "may_share_memory", "shape", "ndim", "size", "result_type", "setflags", "plot", "head", "tail", "to_string", "to_csv", "to_device", "synchronize", "cuda_kernel"]
-)
+# fmt: off
+_INSPECTING_BUILTINS = frozenset([
+    print, len, isinstance, type, id, repr, str, format, range, zip, enumerate, reversed, iter,
+    next, list, tuple, dict, set, getattr, setattr, hasattr, callable, bool, int, float, complex,
+])
+_BOOKKEEPING_PACKAGES = frozenset([
+    "matplotlib", "mpl_toolkits", "matplotlib_inline", "seaborn", "plotly", "bokeh", "altair",
+    "PIL", "imageio", "IPython", "ipywidgets", "ipykernel", "tqdm", "logging", "warnings", "pprint",
+    "pickle", "_pickle", "json", "collections", "itertools", "functools", "dataclasses", "_io",
+])
+_BOOKKEEPING_FUNCTIONS = frozenset([
+    "tolist", "item", "tobytes", "tofile", "dump", "dumps", "save", "savez", "savez_compressed",
+    "savetxt", "array2string", "array_str", "array_repr", "shares_memory", "may_share_memory",
+    "shape", "ndim", "size", "result_type", "setflags", "plot", "head", "tail", "to_string",
+    "to_csv", "to_device", "synchronize", "cuda_kernel",
+])
+# fmt: on
 _CONTAINERS = (list, dict, set, deque, str, tuple)
 _NUMERIC_PACKAGES = ("numpy", "scipy", "pandas")
 

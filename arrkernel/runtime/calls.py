@@ -147,7 +147,7 @@ class Dispatcher:
 
 
 def dispatcher_for(options: Options, functions: Iterable[Any]) -> Dispatcher:
-    """Functions are told apart by their code, so one that is made afresh at each call still hits."""
+    """Functions are told apart by their code, so a lambda made afresh at each call still hits."""
     codes = [code for function in functions for code in _codes_of(function)]
     return _dispatcher(options, tuple(map(id, codes)), _Unkeyed(codes))
 
@@ -166,7 +166,7 @@ def _dispatcher(options: Options, identities: tuple[int, ...], codes: _Unkeyed) 
 
 def _codes_of(function: Any) -> list[types.CodeType]:
     """From the outermost wrapper in. Anything that is not a function has none."""
-    codes = []
+    codes: list[types.CodeType] = []
     while callable(function) and len(codes) < 8:
         if isinstance(function, types.FunctionType):
             codes.append(function.__code__)

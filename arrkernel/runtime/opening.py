@@ -44,7 +44,8 @@ def opened(
             trial_of(plan, run).count_trip(run)
             return None
         return functools.partial(_call, (callee, plan, run, caller(), run_block))
-    inner, args, kwargs = callee, (), {}
+    args: tuple[Any, ...] = ()
+    inner, kwargs = callee, {}
     if isinstance(callee, types.MethodType):
         inner, args = callee.__func__, (callee.__self__,)
     elif type(callee) is functools.partial:

@@ -68,11 +68,13 @@ def find_region(step: Step, frame: Frame, run: Run) -> Stretch | Refusal | None:
             stretch = Stretch(steps, region, Variant(found, step.history, span, last_line, seconds))
             stretch.boundary = boundary
             return stretch
-        position = _position_of_culprit(found, steps)
-        culprit = steps[position]
+        culprit = found.path[0] if found.path else None
+        named = [n for n, each in enumerate(steps) if each.statement is culprit]
+        position = named[0] if named else len(steps) // 2  # Halving will find it.
         refusal = as_refusal(found, region.locals, plan.in_users_words)
         plan.horizon = max(_NEAREST_HORIZON, 4 * position)
-        was_split = not refusal.raises and split(culprit, frame)
+        is_found = bool(named) or position == 0
+        was_split = is_found and not refusal.raises and split(steps[position], frame)
         if position == 0:
             return None if was_split else refusal
         if was_split and position < _LONGEST_REJOINED:
@@ -156,9 +158,3 @@ def _region(steps: Sequence[Step], frame: Frame) -> Region:
     returned = [] if plan.is_cell else [RETURNED]
     wanted = (own.binds & last.live_after).union(returned)
     return Region(body, plan.file, plan.lines, (*names, *returned), wanted, plan.name, frame.caller)
-
-
-def _position_of_culprit(error: Unsupported, steps: Sequence[Step]) -> int:
-    """If the evaluator does not say, halving will find it."""
-    top = error.path[0] if error.path else None
-    return next((n for n, step in enumerate(steps) if step.statement is top), len(steps) // 2)

@@ -1,4 +1,4 @@
-"""A run: one execution of a cell, or one call of a jitted function, and all that it keeps count of."""
+"""A run: one execution of a cell or one call of a jitted function, and all that it counts."""
 
 import linecache
 import threading

@@ -62,7 +62,7 @@ class _Captured(Exception):
 
 
 class Variant:
-    """`span` is its first line. Unless it `is_eager`, it leaves to Python a program with no loop."""
+    """`span` is its first line. Unless it `is_eager`, Python runs a program with no loop."""
 
     def __init__(
         self,
@@ -167,7 +167,7 @@ class Variant:
         return results
 
     def explain(self, error: Exception, run: Run, compiled: pipeline.Compiled) -> None:
-        """Raise what a failure of the compiled code means, unless it is simply the user's to see."""
+        """Raise what a failure of the compiled code means, unless it is the user's to see."""
         if isinstance(error, ir.CheckFailed):
             check = error.check
             if check.guess is not None and check.guess not in self._history.wrong_guesses:

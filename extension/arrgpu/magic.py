@@ -63,7 +63,7 @@ class ArrgpuMagics(Magics):
         """Compile a NumPy cell and run it on the GPU, or on all cores if there is none.
 
         Afterwards the notebook is as plain Python would have left it. Whatever cannot be compiled
-        runs as Python, in order. `arrkernel.last_run()` has the report that is shown under the cell.
+        runs as Python, in order. `arrkernel.last_run()` has the report shown under the cell.
         """
         try:
             arguments = _parsed(line)
