@@ -61,6 +61,10 @@ class _Header(ctypes.Structure):
     )
 
 
+CAPACITY_OFFSET = _Header.capacity.offset - ctypes.sizeof(_Header)
+"""Where a block's size is, from the block."""
+
+
 class _Handler(ctypes.Structure):
     """NumPy's PyDataMem_Handler."""
 
@@ -106,7 +110,7 @@ def _start() -> Support:
         "ark_memory_pool": ctypes.addressof(_pool),
         "ark_ndarray": id(np.ndarray),
         "ark_new_array": numpy_function(94),  # PyArray_NewFromDescr
-        "ark_raise": immortal_address(_raise_out_of_memory),
+        "ark_raise": immortal_address(raise_out_of_memory),
     }
     library = engine.load(
         source(), exports + _HANDLER_FUNCTIONS, [Support(symbols=outside)], Effort.NONE
@@ -130,7 +134,7 @@ def _recover_from_fork() -> None:
         _pool.idle_bytes = _pool.locked = 0
 
 
-def _raise_out_of_memory(size: int) -> None:
+def raise_out_of_memory(size: int) -> None:
     raise MemoryError(f"Unable to allocate {size / 2**30:.3g} GiB ({size:,} bytes) for an array")
 
 

@@ -84,12 +84,17 @@ _SPINS_PER_YIELD = 64
 _NAP_MICROSECONDS = 20_000
 
 
-def source(machine: Machine) -> str:
+def relax(machine: Machine) -> tuple[str, str]:
+    """The instruction that eases a spin, and the function that gives the core to another thread."""
     if machine.is_x86:
         pause = "call void @llvm.x86.sse2.pause()"
     else:
         pause = "call void @llvm.aarch64.isb(i32 15)" if machine.is_arm else ""
-    give_way = "SwitchToThread" if "windows" in machine.triple else "sched_yield"
+    return pause, "SwitchToThread" if "windows" in machine.triple else "sched_yield"
+
+
+def source(machine: Machine) -> str:
+    pause, give_way = relax(machine)
 
     def field(offset: int) -> str:
         return f"getelementptr (i8, ptr @ark_pool, i64 {offset})"

@@ -1,0 +1,328 @@
+"""Loads, stores and histogram updates, each by the cheapest means that its addresses allow.
+
+the same in all lanes    a scalar access
+next to each other       one vector access, reversed if they descend
+a few elements apart     several vector accesses, and shuffles
+the ranks of a filter    the active lanes, packed
+computed from the index  one vector access if they turn out to be consecutive
+anything else            a gather or a scatter
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from arrkernel import ir
+from arrkernel.cpu import vectors
+from arrkernel.cpu.code import BITS, Code, Value, constant, constants, element_of
+from arrkernel.cpu.context import SCALAR, Context
+from arrkernel.cpu.costs import LONGEST_SHUFFLED_STEP
+from arrkernel.cpu.folds import fold_lanes
+from arrkernel.cpu.uniformity import Pattern, pattern_of
+
+
+class Place:
+    """The element of one array that each lane names."""
+
+    def __init__(self, context: Context, array: ir.Array, offset: ir.Atom) -> None:
+        self.context, self.code, self.gang = context, context.code, context.gang
+        self.array, self.lanes = array, context.gang.lanes
+        self.element = "i8" if array.dtype == ir.BOOL else element_of(array.dtype)
+        pointer = context.pointers[array]
+        if self.lanes == 1:
+            self.pattern = Pattern(offset, ir.ZERO, ir.ZERO)
+        else:
+            self.pattern = pattern_of(offset, self.gang.var, context.is_varying)
+        self.is_private = pointer.lanes > 1
+        if self.is_private:
+            start, stride, irregular = (part * pointer.lanes for part in self.pattern)
+            self.pattern = Pattern(start, stride + 1, irregular)
+        self.step = self.pattern.step
+        start_value = context.atom(self.pattern.start, at_first_lane=True)
+        self.start = self.code.offset(pointer.address, self.element, start_value)
+
+    def distances(self) -> Value:
+        """How many elements past `start` each lane's is."""
+        code, (_, stride, irregular) = self.code, self.pattern
+        steps = code.mul(vectors.iota(self.lanes), self.context.atom(stride))
+        return code.add(steps, self.context.atom(irregular))
+
+    def read(self) -> Value:
+        value = self._read()
+        return self.code.compare("ne", value, 0) if self.array.dtype == ir.BOOL else value
+
+    def _read(self) -> Value:
+        code, step, mask = self.code, self.step, self.gang.mask
+        if step == 0:
+            return self._load(self.start, 1, None)
+        if step == 1:
+            return self._load(self.start, self.lanes, None if self.is_private else mask)
+        if step == -1:
+            backwards = mask and vectors.reverse(code, mask)
+            return vectors.reverse(
+                code, self._load(self._at(1 - self.lanes), self.lanes, backwards)
+            )
+        if step and self._can_shuffle():
+            return self._read_spaced(step)
+        if self.pattern.irregular == 0 or not self._is_from_index():
+            return self._gather()
+        result = code.cell(constant(0, self.element), self.lanes)
+        first, is_run = self._as_run()
+        for run in code.either(is_run):
+            result.set(self._load(first, self.lanes, mask) if run else self._gather())
+        return result.get()
+
+    def write(self, value: Value, streams: bool = False) -> None:
+        code, step, mask = self.code, self.step, self.gang.mask
+        value = self.stored(value)
+        if step == 0 and value.lanes == 1:
+            self._store(self.start, value, None)
+            return
+        value = code.broadcast(value, self.lanes)
+        rank = self.context.ranks.get(self.pattern.irregular)
+        if step == 1:
+            is_padding = self.is_private and self.gang.count
+            self._store(self.start, value, None if is_padding else mask, streams)
+        elif step == -1:
+            backwards = mask and vectors.reverse(code, mask)
+            self._store(self._at(1 - self.lanes), vectors.reverse(code, value), backwards)
+        elif rank and rank.flags == mask and self.pattern.stride == 0:
+            self._write_packed(
+                code.offset(self._at(1), self.element, rank.before), value, rank.flags
+            )
+        elif step and self._can_shuffle() and self.context.machine.has_avx512:
+            self.write_interleaved([value] + [None] * (step - 1))
+        else:
+            addresses = code.offset(self.start, self.element, self.distances())
+            code.call("void", "llvm.masked.scatter", value, self._aligned(addresses), self._mask())
+
+    def write_interleaved(self, columns: Sequence[Value | None], streams: bool = False) -> None:
+        """Write each lane's element and those that follow it, but for the missing columns."""
+        code, lanes, step = self.code, self.lanes, len(columns)
+        assert columns[0] is not None
+        filled = [code.broadcast(column or columns[0], lanes) for column in columns]
+        joined = vectors.concatenate(code, filled)
+        for part in range(step):
+            positions = range(part * lanes, (part + 1) * lanes)
+            picks = [at % step * lanes + at // step for at in positions]
+            mask = self._span_mask(part, step)
+            if None in columns:
+                present = [int(columns[at % step] is not None) for at in positions]
+                mask = vectors.both(code, mask, constants(present, "i1"))
+            self._store(self._at(part * lanes), vectors.shuffle(code, picks, joined), mask, streams)
+
+    def stored(self, value: Value) -> Value:
+        return self.code.resize(value, "i8") if value.element == "i1" else value
+
+    @property
+    def is_interleaved(self) -> bool:
+        return self.step is not None and self.step > 1 and self._can_shuffle()
+
+    def _can_shuffle(self) -> bool:
+        is_near = self.step is not None and 1 < self.step <= LONGEST_SHUFFLED_STEP
+        return is_near and (self.gang.mask is None or self.gang.count is not None)
+
+    def _read_spaced(self, step: int) -> Value:
+        """Nothing is read past the last lane's element, as the array may end there."""
+        lanes, picks = self.lanes, [lane * step for lane in range(self.lanes)]
+        starts = list(range(0, picks[-1] + 1, lanes))
+        if self.gang.mask is None:
+            shift = starts[-1] + lanes - 1 - picks[-1]
+            picks = [pick + shift * (pick >= starts[-1]) for pick in picks]
+            starts[-1] -= shift
+        parts = [
+            self._load(self._at(start), lanes, self._span_mask(part, step, step - 1))
+            for part, start in enumerate(starts)
+        ]
+        return vectors.shuffle(self.code, picks, vectors.concatenate(self.code, parts))
+
+    def _span_mask(self, part: int, step: int, short_by: int = 0) -> Value | None:
+        """Which elements of one vector of the span belong to active lanes."""
+        code, count = self.code, self.gang.count
+        if count is None:
+            return None
+        end = code.resize(code.sub(code.mul(count, step), short_by + part * self.lanes), "i32")
+        return code.compare("slt", vectors.iota(self.lanes, "i32"), end)
+
+    def _write_packed(self, address: Value, value: Value, flags: Value) -> None:
+        """A register at a time: LLVM's own splitting of a compression misaligns a store."""
+        code, machine = self.code, self.context.machine
+        lanes = min(self.lanes, machine.vector_bytes // max(self.array.dtype.itemsize, 4))
+        for first in range(0, self.lanes, lanes):
+            picks = range(first, first + lanes)
+            part, kept = vectors.shuffle(code, picks, value), vectors.shuffle(code, picks, flags)
+            count = vectors.count_lanes(code, kept)
+            filled = code.compare("slt", vectors.iota(lanes, "i32"), code.resize(count, "i32"))
+            packed = vectors.compress(code, part, kept, machine, self.context.module.definitions)
+            self._store(address, packed, filled)
+            address = code.offset(address, self.element, count)
+
+    def _is_from_index(self) -> bool:
+        moving = filter(self.context.is_varying, self.pattern.irregular.variables)
+        return not self.is_private and self.context.from_index.issuperset(moving)
+
+    def _as_run(self) -> tuple[Value, Value]:
+        """The first lane's address, and whether the other active lanes' follow it."""
+        code, distances = self.code, self.distances()
+        first = vectors.lane(code, distances, 0)
+        strays = code.compare("ne", distances, code.add(first, vectors.iota(self.lanes)))
+        is_run = code.negate(vectors.any_lane(code, vectors.both(code, self.gang.mask, strays)))
+        return code.offset(self.start, self.element, first), is_run
+
+    def _gather(self) -> Value:
+        addresses = self.code.offset(self.start, self.element, self.distances())
+        zeros = self.code.broadcast(constant(0, self.element), self.lanes)
+        arguments = self._aligned(addresses), self._mask(), zeros
+        return self.code.call(self.element, "llvm.masked.gather", *arguments, lanes=self.lanes)
+
+    def _load(self, address: Value, lanes: int, mask: Value | None) -> Value:
+        if mask is None:
+            return self.code.load(address, self.element, lanes, self._notes())
+        zeros = self.code.broadcast(constant(0, self.element), lanes)
+        arguments = self._aligned(address), mask, zeros
+        return self.code.call(self.element, "llvm.masked.load", *arguments, lanes=lanes)
+
+    def _store(
+        self, address: Value, value: Value, mask: Value | None, streams: bool = False
+    ) -> None:
+        if mask:
+            self.code.call("void", "llvm.masked.store", value, self._aligned(address), mask)
+        elif streams:
+            alignment = self.context.machine.vector_bytes
+            self.code.store(address, value, f", align {alignment}, !nontemporal !{{i32 1}}")
+        else:
+            self.code.store(address, value, self._notes())
+
+    def _at(self, distance: int) -> Value:
+        return self.code.offset(self.start, self.element, distance)
+
+    def _mask(self) -> Value:
+        return self.gang.mask or self.code.broadcast(constant(True, "i1"), self.lanes)
+
+    def _aligned(self, address: Value) -> str:
+        return f"{address.type} align {self.array.dtype.itemsize} {address.name}"
+
+    def _notes(self) -> str:
+        return f", align {self.array.dtype.itemsize}" + self.context.module.alias_note(self.array)
+
+
+@dataclass
+class _Record:
+    """Stores to neighbouring elements, by the constant part of their offsets."""
+
+    shared: ir.Atom
+    fields: dict[int, tuple[Place, Value]] = field(default_factory=dict)
+
+
+class Stores:
+    """The stores of one block. Those that together fill records, such as the two parts of complex
+    numbers, wait for each other and are written as whole vectors."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.waiting: dict[ir.Array, _Record] = {}
+
+    def store(self, s: ir.Store) -> None:
+        context, offset = self.context, self.context.planner.costs.offset(s)
+        place, value = Place(context, s.array, offset), context.atom(s.value)
+        streams = s in context.gang.streams
+        if not place.is_interleaved:
+            self.flush(s.array)
+            place.write(value, streams)
+            return
+        position = offset.terms.get((), 0)
+        record = self.waiting.get(s.array)
+        if record is None or record.shared != offset - position or position in record.fields:
+            self.flush(s.array)
+            record = self.waiting[s.array] = _Record(offset - position)
+        record.fields[position] = place, value
+        first = min(record.fields)
+        if max(record.fields) - first >= (place.step or 0):
+            del record.fields[position]
+            self.flush(s.array)
+            self.store(s)
+        elif len(record.fields) == place.step:
+            columns = [place.stored(record.fields[at][1]) for at in sorted(record.fields)]
+            record.fields[first][0].write_interleaved(columns, streams)
+            del self.waiting[s.array]
+
+    def flush(self, touched: ir.Array | None = None) -> None:
+        """Write what waits: all of it, or what may overlap an array."""
+        for array in list(self.waiting):
+            if touched is None or self.context.planner.aliases.overlap(array, touched):
+                for place, value in self.waiting.pop(array).fields.values():
+                    place.write(value)
+
+
+def accumulate(context: Context, s: ir.Accumulate) -> None:
+    places = [Place(context, array, array.offset(s.indices)) for array in s.arrays]
+    values, gang = context.atoms(s.values), context.gang
+    if gang.lanes == 1 or all(place.is_private or place.step for place in places):
+        _update(context, s.operator, places, values)
+    elif all(place.step == 0 for place in places):
+        _update(context, s.operator, places, fold_lanes(context, s.operator, values, gang))
+    else:
+        _update_lane_by_lane(context, s, places, values)
+
+
+def _update(
+    context: Context, operator: ir.Operator, places: Sequence[Place], values: Sequence[Value]
+) -> None:
+    updated = context.apply(operator, [place.read() for place in places], values)
+    for place, value in zip(places, updated):
+        place.write(value)
+
+
+def _update_lane_by_lane(
+    context: Context, s: ir.Accumulate, places: Sequence[Place], values: Sequence[Value]
+) -> None:
+    """Lanes may name the same element, so they take turns."""
+    code, gang = context.code, context.gang
+    distances = [_Spilled(code, place.distances()) for place in places]
+    operands = [_Spilled(code, value) for value in values]
+
+    def update(lane: Value) -> None:
+        scalars = []
+        with context.changed(gang=SCALAR):
+            for place, distance in zip(places, distances):
+                scalar = Place(context, place.array, ir.ZERO)
+                scalar.step = 0
+                scalar.start = code.offset(place.start, place.element, distance.lane(lane))
+                scalars.append(scalar)
+            _update(context, s.operator, scalars, [operand.lane(lane) for operand in operands])
+
+    if gang.mask is None:
+        is_hot = context.repeats * gang.lanes >= context.tuning.hot_cycles
+        unrolled = min(gang.lanes, 8) if is_hot and s.operator.primitive else 1
+        with code.counted(0, gang.lanes, unrolled) as first:
+            for lane in range(unrolled):
+                update(code.add(first, lane))
+    elif gang.count:
+        with code.counted(0, gang.count) as at:
+            update(at)
+    else:
+        remaining = code.cell(code.resize(vectors.bits_of(code, gang.mask), "i64"))
+        with code.forever() as done:
+            bits = remaining.get()
+            update(code.call("i64", "llvm.cttz", bits, "i1 true"))
+            rest = code.binary("and", bits, code.sub(bits, 1))
+            remaining.set(rest)
+            code.leave_if(code.compare("eq", rest, 0), done)
+
+
+class _Spilled:
+    """A value on the stack, from where lanes are quicker to fetch than from a register."""
+
+    def __init__(self, code: Code, value: Value) -> None:
+        self.code, self.value = code, value
+        if value.lanes > 1:
+            self.stored = code.resize(value, "i8") if BITS[value.element] == 1 else value
+            self.address = code.stack(self.stored.type, 64)
+            code.store(self.address, self.stored, ", align 64")
+
+    def lane(self, position: Value) -> Value:
+        code, value = self.code, self.value
+        if value.lanes == 1:
+            return value
+        element = self.stored.element
+        found = code.load(code.offset(self.address, element, position), element)
+        return code.convert("trunc", found, value.element)

@@ -1,0 +1,202 @@
+"""The state of code generation: the module, and within a function its variables and its lanes.
+
+The lanes that run a piece of code together are a *gang*; scalar code is a gang of one. Some lane
+of a gang is always active, so work on uniform values needs no mask.
+"""
+
+from __future__ import annotations
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from arrkernel import ir
+from arrkernel.cpu.code import Code, Value, constant, element_of
+from arrkernel.cpu.ownership import Pointer, Slots
+from arrkernel.cpu.planner import Planner
+from arrkernel.cpu.scalars import Arithmetic
+from arrkernel.cpu.tuning import Tuning
+from arrkernel.cpu.uniformity import varying_in
+
+# Every function of a call shares one record: a status, the size that did not fit, and the flag.
+CALL = Value("%call", "ptr")
+CALL_TYPE = "[3 x i64]"
+SIZE_FIELD, FLAG_FIELD = 1, 2
+RUNNING, INTERRUPTED, OUT_OF_MEMORY, BAD_ARGUMENTS, FIRST_CHECK = range(5)
+FLAG = Value("%flag", "ptr")
+FAILED = "failed"  # The label that cleans up.
+
+STATEMENTS_BETWEEN_POLLS = 2**24
+
+
+@dataclass(frozen=True)
+class Gang:
+    lanes: int = 1
+    var: ir.Var | None = None  # The index that counts up along the lanes,
+    first: Value | None = None  # and its value in the first of them.
+    mask: Value | None = None  # The active lanes, unless all are.
+    count: Value | None = None  # How many those are, if they are the first ones.
+    streams: frozenset[ir.Stmt] = frozenset()  # Stores that are aligned and bypass the cache.
+
+    def narrowed(self, mask: Value) -> Gang:
+        return replace(self, mask=mask, count=None, streams=frozenset())
+
+
+SCALAR = Gang()
+
+
+class Rank(NamedTuple):
+    """A running count of true flags, as far as the packed stores of a filter need it."""
+
+    before: Value
+    flags: Value
+
+
+class Module:
+    def __init__(self, program: ir.Program, tuning: Tuning) -> None:
+        self.tuning = tuning
+        self.planner = Planner(program, tuning)
+        self.definitions: list[str] = []
+        self.checks: list[ir.Check] = []
+        self.notes: list[str] = []  # How each sweep runs, in words.
+        self.uses_threads = False
+        self.numbers = itertools.count()
+        self._regions: dict[ir.Array, int] = {}
+
+    def alias_note(self, array: ir.Array) -> str:
+        """Tells LLVM which accesses cannot overlap, by a type for each set of aliases."""
+        if array not in self._regions:
+            number, found = len(self._regions), {array}
+            while (wider := self.planner.aliases.closure(found)) != found:
+                found = wider
+            self._regions.update(dict.fromkeys(found, number))
+            kind, tag = f"!{2 * number + 1}", f"!{2 * number + 2}"
+            self.definitions.append('!0 = !{!"arrays"}')
+            self.definitions.append(
+                f'{kind} = !{{!"{number}", !0}}\n{tag} = !{{{kind}, {kind}, i64 0}}'
+            )
+        return f", !tbaa !{2 * self._regions[array] + 2}"
+
+    def share_region(self, new: ir.Array, array: ir.Array) -> None:
+        """Declare an array variable that the program lacks as another way to `array`."""
+        self.alias_note(array)
+        self._regions[new] = self._regions[array]
+
+
+class Context(ABC):
+    """One function that is being written."""
+
+    def __init__(self, module: Module, header: str) -> None:
+        self.module, self.tuning, self.planner = module, module.tuning, module.planner
+        self.machine = module.tuning.machine
+        self.code = Code(header)
+        self.slots = Slots(self.code)
+        self.arithmetic = Arithmetic(self.code, self.machine, module.definitions)
+        self.values: dict[ir.Var, Value] = {}
+        self.pointers: dict[ir.Array, Pointer] = {}
+        self.gang = SCALAR
+        self.repeats = 1.0  # How often the code here is likely to run.
+        self.may_thread = True
+        self.outermost: ir.Sweep | None = None
+        self.scanners: dict[ir.Scan, Callable[[], None]] = {}
+        self.ranks: dict[ir.Atom, Rank] = {}
+        self.from_index: set[ir.Var] = set()  # Varying values that depend on no varying data.
+        self.aligned: set[ir.Array] = set()  # Arrays that start a cache line.
+
+    @abstractmethod
+    def block(self, block: ir.Block) -> list[Any]:
+        """Write a block, and return a value or a pointer for each of its results."""
+
+    @abstractmethod
+    def statement(self, statement: ir.Stmt) -> None: ...
+
+    @contextmanager
+    def changed(self, **fields: Any) -> Iterator[None]:
+        former = {name: getattr(self, name) for name in fields}
+        self.__dict__.update(fields)
+        yield
+        self.__dict__.update(former)
+
+    # Values
+
+    def atom(self, atom: ir.Atom, at_first_lane: bool = False) -> Value:
+        if isinstance(atom, ir.Const):
+            return constant(atom.value, element_of(atom.dtype))
+        gang, code = self.gang, self.code
+
+        def value(var: ir.Var) -> Value:
+            return (
+                gang.first if at_first_lane and gang.first and var is gang.var else self.values[var]
+            )
+
+        if isinstance(atom, ir.Var):
+            return value(atom)
+        # Uniform terms come first, the oldest first, so that loops share the partial sums.
+        terms = []
+        for monomial, factor in atom.terms.items():
+            term = constant(factor) if factor != 1 or not monomial else None
+            for each in sorted(map(value, monomial), key=lambda each: each.lanes):
+                term = code.mul(term, each) if term else each
+            assert term is not None
+            terms.append((term.lanes, monomial[-1].serial if monomial else float("inf"), term))
+        total, *rest = (term for _, _, term in sorted(terms))
+        for term in rest:
+            total = code.add(total, term)
+        return total
+
+    def atoms(self, atoms: Sequence[ir.Atom]) -> list[Value]:
+        return [self.atom(atom) for atom in atoms]
+
+    def is_varying(self, binder: ir.Binder) -> bool:
+        known = self.pointers[binder] if isinstance(binder, ir.Array) else self.values[binder]
+        return known.lanes > 1
+
+    def varying_in(self, statement: ir.Stmt) -> set[ir.Binder]:
+        if self.gang.lanes == 1:
+            return set()
+        return varying_in(statement, filter(self.is_varying, statement.free))
+
+    def apply(
+        self, operator: ir.Operator, left: Sequence[Value], right: Sequence[Value]
+    ) -> list[Value]:
+        """Combine under the gang's mask, or in scalar code if there is nothing but scalars."""
+        if operator.primitive:
+            dtype = operator.left[0].dtype
+            return [self.arithmetic.plain(operator.primitive, dtype, [left[0], right[0]])]
+        self.values.update(zip(operator.left + operator.right, (*left, *right), strict=True))
+        lanes = max(value.lanes for value in (*left, *right))
+        is_scalar = lanes == 1 and not any(map(self.is_varying, operator.free))
+        with self.changed(gang=SCALAR if is_scalar else self.gang, may_thread=False):
+            return [self.code.broadcast(v, max(lanes, v.lanes)) for v in self.block(operator.body)]
+
+    # Failure
+
+    def fail_if(self, condition: Value, status: int, size: Value | None = None) -> None:
+        code = self.code
+        with code.when(condition, rare=True):
+            if size:
+                code.store(code.offset(CALL, "i64", SIZE_FIELD), size)
+            code.emit(f"store atomic i64 {status}, {CALL} monotonic, align 8")
+            code.jump(FAILED)
+            code.start(code.label())
+
+    def leave_if_failed(self) -> None:
+        """Give up if another thread of the call has."""
+        status = self.code.assign("i64", 1, f"load atomic i64, {CALL} monotonic, align 8")
+        self.code.leave_if(self.code.compare("ne", status, RUNNING), FAILED, rare=True)
+
+    def poll(self) -> None:
+        self.fail_if(self.code.call("i1", "ark_interrupted", FLAG), INTERRUPTED)
+
+    def is_long(self, statement: ir.Stmt) -> bool:
+        return self.planner.sizes.most(statement) > STATEMENTS_BETWEEN_POLLS
+
+    def allocate(self, slot: int, size: Value) -> Value:
+        """Fill an empty slot with `size` bytes."""
+        block = self.code.call("ptr", "ark_allocate", size)
+        self.fail_if(self.code.compare("eq", block, Value("null", "ptr")), OUT_OF_MEMORY, size)
+        self.slots.put(slot, block)
+        return block

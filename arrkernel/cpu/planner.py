@@ -1,0 +1,212 @@
+"""Deciding how a sweep runs: the order of its axes, and which get the lanes and the threads.
+
+A nest has lanes along at most one axis. Everything inside that axis runs in sequence, in all lanes
+at once. So each sweep weighs taking the lanes against leaving them to the sweeps inside it.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from enum import Enum
+from functools import cache
+
+from arrkernel import ir
+from arrkernel.cpu.costs import Costs, Lanes, Sizes, likely_extents
+from arrkernel.cpu.sharing import Sharing, arrays_of
+from arrkernel.cpu.tuning import Tuning
+from arrkernel.cpu.uniformity import varies, varying_in
+
+MOST_LANES = 64
+_MOST_PRIVATE_BYTES = 1 << 18
+_MOST_WIDENED_STATEMENTS = 128
+
+
+class Tail(Enum):
+    """What a vector loop does about an extent that is no multiple of its width."""
+
+    NONE = "none"  # It is one.
+    MASKED = "masked"  # Every step is masked: the least code.
+    SEPARATE = "separate"  # Full steps, and a masked copy of the body for the rest.
+
+
+@dataclass(frozen=True)
+class Plan:
+    order: tuple[int, ...]  # The axes, outermost first.
+    cycles: float
+    lane_axis: int | None = None
+    width: int = 1
+    tail: Tail = Tail.NONE
+    thread_axis: int | None = None
+    histograms: tuple[ir.Accumulate, ...] = ()  # Those that each thread has its own copy of.
+
+    def on_one_thread(self) -> Plan:
+        return replace(self, thread_axis=None, histograms=())
+
+    def describe(self, sweep: ir.Sweep) -> str:
+        parts = []
+        if self.lane_axis is not None:
+            parts.append(f"{self.width} lanes along {sweep.extents[self.lane_axis].estimate()}")
+        if self.thread_axis is not None:
+            how = " in tiles" if sweep.scans else ", a histogram each" if self.histograms else ""
+            parts.append(f"threads along {sweep.extents[self.thread_axis].estimate()}{how}")
+        return ", ".join(parts)
+
+
+class Planner:
+    def __init__(self, program: ir.Program, tuning: Tuning) -> None:
+        self.tuning = tuning
+        self.aliases = ir.Aliases(program)
+        self.sizes = Sizes()
+        self.sharing = cache(lambda sweep: Sharing(sweep, self.aliases))
+        self._cheapest = cache(self._choose_lanes)
+        self.costs = Costs(tuning.machine, lambda sweep: self._cheapest(sweep).cycles)
+        self.given: dict[ir.Sweep, Plan] = {}  # The plans of sweeps that were made for them.
+
+    def plan(self, sweep: ir.Sweep, repeats: float, under: Lanes, may_thread: bool) -> Plan:
+        """`repeats` is how often the sweep is likely to run, and `under` the lanes around it."""
+        if under.width > 1:
+            plan = Plan(self._order(sweep), 0)
+            if may_thread and not varies(sweep.extents, under.varying):
+                plan = replace(plan, cycles=self.costs.serial(sweep, under))
+        else:
+            plan = self._cheapest(sweep)
+            if plan.lane_axis is not None:
+                plan = self._shape_loop(
+                    sweep, plan, plan.cycles * repeats >= self.tuning.hot_cycles
+                )
+        return self._choose_threads(sweep, plan) if may_thread and plan.cycles else plan
+
+    def cycles(self, block: ir.Block) -> float:
+        return self.costs.block(block, Lanes())
+
+    # Lanes
+
+    def _choose_lanes(self, sweep: ir.Sweep) -> Plan:
+        if sweep in self.given:
+            return self.given[sweep]
+        order, forced = self._order(sweep), self.tuning.lanes
+        scalar = Plan(order, self.costs.serial(sweep, Lanes()))
+        if forced == "none" or (forced == "inner" and not self.sharing(sweep).is_innermost):
+            return scalar
+        lifted = [plan for axis in reversed(order) if (plan := self._lift(sweep, axis, order))]
+        if lifted and forced != "best":
+            return lifted[0 if forced == "inner" else -1]
+        return min([scalar, *lifted], key=lambda plan: plan.cycles)
+
+    def _lift(self, sweep: ir.Sweep, axis: int, order: tuple[int, ...]) -> Plan | None:
+        sharing, var = self.sharing(sweep), sweep.indices[axis]
+        longest = sweep.extents[axis].interval[1]
+        if longest < 2 or not sharing.allows_lanes(axis):
+            return None
+        prefixes = [result for scan in sweep.scans for result in scan.results]
+        varying = varying_in(sweep.body, [var, *prefixes])
+        width = min(self._natural_width(sharing, varying), 1 << (longest - 1).bit_length())
+        for s in sharing.statements:
+            if isinstance(s, ir.Alloc):
+                size = s.array.size.estimate() * s.array.dtype.itemsize * width
+                if varies(s.array.shape, varying) or size > _MOST_PRIVATE_BYTES:
+                    return None
+        return Plan(order, self.costs.lifted(sweep, axis, Lanes(width, var, varying)), axis, width)
+
+    def _natural_width(self, sharing: Sharing, varying: set[ir.Binder]) -> int:
+        """The narrowest type fills a register, unless the widest would then need more than two."""
+        sizes = {array.dtype.itemsize for s in sharing.accesses for array in arrays_of(s)}
+        sizes.update(
+            var.dtype.itemsize
+            for var in varying.difference(sharing.sweep.indices)
+            if var.dtype != ir.BOOL
+        )
+        register = self.tuning.machine.vector_bytes
+        return min(register // min(sizes, default=8), 2 * register // max(sizes, default=8))
+
+    def _order(self, sweep: ir.Sweep) -> tuple[int, ...]:
+        """The axis along which accesses jump least goes innermost."""
+        axes = range(len(sweep.indices))
+        if len(axes) == 1 or self.sharing(sweep).is_ordered:
+            return tuple(axes)
+
+        def jumps(axis: int) -> float:
+            total = 0.0
+            for access in self.sharing(sweep).accesses:
+                step = self.costs.offset(access).coefficient(sweep.indices[axis]).estimate()
+                total += math.log2(1 + abs(step)) * (1 if isinstance(access, ir.Load) else 2)
+            return total
+
+        return tuple(sorted(axes, key=lambda axis: -jumps(axis)))
+
+    def _shape_loop(self, sweep: ir.Sweep, plan: Plan, is_hot: bool) -> Plan:
+        assert plan.lane_axis is not None
+        sharing, extent = self.sharing(sweep), sweep.extents[plan.lane_axis]
+        width = plan.width
+        if is_hot and sweep not in self.given:
+            width *= self._widening(sweep, plan)
+        is_small = sharing.is_innermost and len(sharing.statements) <= _MOST_WIDENED_STATEMENTS
+        if all(factor % width == 0 for factor in extent.terms.values()):
+            tail = Tail.NONE
+        elif extent.interval[1] <= width or (
+            self.tuning.machine.has_avx512 and not (is_hot and is_small)
+        ):
+            tail = Tail.MASKED
+        else:
+            tail = Tail.SEPARATE
+        return replace(plan, width=width, tail=tail)
+
+    def _widening(self, sweep: ir.Sweep, plan: Plan) -> int:
+        """How many registers a value gets, so that chains of dependent ops overlap."""
+        assert plan.lane_axis is not None
+        sharing, extent = self.sharing(sweep), likely_extents(sweep)[plan.lane_axis]
+        chains = [var for fold in sweep.folds for var in fold.results]
+        for s in sharing.statements:
+            if isinstance(s, ir.Sweep | ir.Loop | ir.Scan) and s not in sweep.scans:
+                chains += s.binds
+        if not chains or sweep.scans or any(isinstance(s, ir.Alloc) for s in sharing.statements):
+            return 1
+        live = sum(self.costs.registers(var.dtype, plan.width) for var in chains)
+        for factor in (4, 2):
+            width = plan.width * factor
+            padded = math.ceil(extent / width) * width
+            if (
+                width <= MOST_LANES
+                and live * factor <= self.tuning.machine.vector_registers / 2
+                and len(sharing.statements) * factor <= _MOST_WIDENED_STATEMENTS
+                and padded <= 1.1 * math.ceil(extent / plan.width) * plan.width
+            ):
+                return factor
+        return 1
+
+    # Threads
+
+    def _choose_threads(self, sweep: ir.Sweep, plan: Plan) -> Plan:
+        threads = self.tuning.threads
+        if threads == 1 or not self._may_be_large(sweep, plan.cycles):
+            return plan
+        sharing, extents = self.sharing(sweep), likely_extents(sweep)
+        options = []
+        for axis in plan.order:
+            histograms = sharing.histograms(axis)
+            unit = plan.width if axis == plan.lane_axis else 1
+            if histograms is not None and sweep.extents[axis].interval[1] > unit:
+                pieces = max(extents[axis] / unit, 1)
+                balance = pieces / (math.ceil(pieces / threads) * threads)
+                options.append((min(balance, 0.85), -len(histograms), axis, tuple(histograms)))
+        if not options:
+            return plan
+        balance, _, axis, copied = max(options, key=lambda option: option[:2])
+        inner = (s for s in sharing.statements if isinstance(s, ir.Sweep))
+        if balance < 0.85 and any(self._is_better_inside(each, plan) for each in inner):
+            return plan
+        return replace(plan, thread_axis=axis, histograms=copied)
+
+    def _may_be_large(self, sweep: ir.Sweep, cycles: float) -> bool:
+        """Whether the sweep may be worth threads, for some sizes within their intervals."""
+        if self.sizes.most(sweep) < self.tuning.thread_cycles:
+            return False
+        work = self.sizes.work(sweep)
+        growth = min(work.interval[1], 2**63) / max(work.estimate(), 1)
+        return cycles * growth >= 2 * self.tuning.thread_cycles
+
+    def _is_better_inside(self, inner: ir.Sweep, around: Plan) -> bool:
+        cycles = self._cheapest(inner).cycles * around.width
+        can_share = self.sharing(inner).histograms(0) is not None
+        return can_share and cycles >= 8 * self.tuning.thread_cycles

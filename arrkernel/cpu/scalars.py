@@ -1,0 +1,116 @@
+"""The IR's scalar ops in LLVM, at any number of lanes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from arrkernel.cpu import mathlib
+from arrkernel.cpu.code import BITS, Code, Value, constant, element_of
+from arrkernel.cpu.machine import Machine
+from arrkernel.cpu.vectors import any_lane
+from arrkernel.ir import OPS, Op
+from arrkernel.ir.ops import MATH
+
+_EXACT_IN_DOUBLE = 2**52
+
+
+class Arithmetic:
+    """Writes ops into a function. `definitions` collects the math functions that they call."""
+
+    def __init__(self, code: Code, machine: Machine, definitions: list[str]) -> None:
+        self.code, self.machine, self.definitions = code, machine, definitions
+        self._factors: dict[Value, Sequence[Value]] = {}
+
+    def op(self, s: Op, operands: Sequence[Value], mask: Value | None) -> Value:
+        """Lanes outside `mask` hold anything, and must neither trap nor take a slow path."""
+        code, dtype = self.code, s.args[-1].dtype
+        if s.op == "select":
+            return code.select(*operands)
+        if s.op == "cast":
+            return self._cast(operands[0], dtype, s.result.dtype)
+        if s.op == "bitcast":
+            return self._bitcast(operands[0], s.result.dtype)
+        if s.op in ("quot", "rem"):
+            return self._divide(s, operands[0], operands[1], mask)
+        if OPS[s.op].spelling("llvm", dtype) == MATH:
+            values = code.alike(*operands)
+            if values[0].lanes > 1:
+                values = [code.select(mask, value, 1) for value in values]
+            symbol, text = mathlib.define(s.op, dtype, values[0].lanes, self.machine)
+            self.definitions.append(text)
+            return code.call(values[0].element, symbol, *values, lanes=values[0].lanes)
+        return self.plain(s.op, dtype, operands)
+
+    def plain(self, op: str, dtype: np.dtype, operands: Sequence[Value]) -> Value:
+        """An op that is safe on any input. Of two operands, the first may be a running total."""
+        code = self.code
+        if dtype.kind == "f" and op in ("min", "max") and self.machine.is_x86:
+            return self._extremum(op, *operands)
+        if op == "add":
+            for product, rest in (operands[::-1], operands):
+                if product in self._factors:
+                    return code.intrinsic("fmuladd", *self._factors[product], rest)
+        spelling, values = OPS[op].spelling("llvm", dtype), code.alike(*operands)
+        if spelling.startswith("@"):
+            return code.intrinsic(spelling.removeprefix("@llvm."), *values)
+        first = values[0]
+        ones = code.broadcast(constant(-1, first.element), first.lanes).name
+        instruction = spelling.format(*(value.name for value in values), t=first.type, ones=ones)
+        result = code.pure("i1" if OPS[op].compares else first.element, first.lanes, instruction)
+        if op == "dot_mul":
+            self._factors[result] = values
+        return code.freeze(result) if op in ("shl", "shr") else result
+
+    def _extremum(self, op: str, old: Value, new: Value) -> Value:
+        """x86's own instruction keeps a NaN in `old`, so only one in `new` needs a blend."""
+        code = self.code
+        better = code.select(code.compare("olt" if op == "min" else "ogt", new, old), new, old)
+        return code.select(code.compare("uno", new, new), new, better)
+
+    def _cast(self, value: Value, source: np.dtype, target: np.dtype) -> Value:
+        code, element = self.code, element_of(target)
+        if target.kind == "b":
+            return code.compare("une" if source.kind == "f" else "ne", value, 0)
+        if source.kind == "f" and target.kind == "f":
+            wider = target.itemsize > source.itemsize
+            return code.convert("fpext" if wider else "fptrunc", value, element)
+        if source.kind == "f":
+            instruction = "fptoui" if target.kind == "u" else "fptosi"
+            return code.freeze(code.convert(instruction, value, element))
+        if target.kind == "f":
+            return code.convert("sitofp" if source.kind == "i" else "uitofp", value, element)
+        return code.resize(value, element, signed=source.kind == "i")
+
+    def _bitcast(self, value: Value, target: np.dtype) -> Value:
+        code = self.code
+        if target.kind == "b":
+            return code.compare("ne", value, 0)
+        if value.element == "i1":
+            return code.resize(value, "i8")
+        return code.convert("bitcast", value, element_of(target))
+
+    def _divide(self, s: Op, dividend: Value, divisor: Value, mask: Value | None) -> Value:
+        """No vector unit divides integers, but a double's quotient of small ones is exact."""
+        code, dtype = self.code, s.result.dtype
+        lanes = max(dividend.lanes, divisor.lanes)
+        if lanes == 1 or (divisor.is_constant and BITS[dividend.element] < 64):
+            return self.plain(s.op, dtype, [dividend, divisor])
+        if divisor.is_constant and abs(int(divisor.name)).bit_count() == 1:
+            return self.plain(s.op, dtype, [dividend, divisor])
+
+        def by_doubles() -> Value:
+            real = np.dtype(np.float64)
+            ratio = code.binary("fdiv", *(self._cast(v, dtype, real) for v in (dividend, divisor)))
+            quotient = self._cast(ratio, real, dtype)
+            return quotient if s.op == "quot" else code.sub(dividend, code.mul(quotient, divisor))
+
+        if all(abs(end) <= _EXACT_IN_DOUBLE for arg in s.args for end in arg.interval):
+            return by_doubles()
+        bias = _EXACT_IN_DOUBLE * (dtype.kind == "i")
+        magnitudes = code.binary("or", code.add(dividend, bias), code.add(divisor, bias))
+        large = code.compare("uge", code.select(mask, magnitudes, 0), 2 * _EXACT_IN_DOUBLE)
+        result = code.cell(dividend, lanes)
+        for is_large in code.either(any_lane(code, large)):
+            safe = [dividend, code.select(mask, divisor, 1)]
+            result.set(self.plain(s.op, dtype, safe) if is_large else by_doubles())
+        return result.get()

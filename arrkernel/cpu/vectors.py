@@ -1,0 +1,93 @@
+"""Moving values between lanes, and masks. Where a mask may be `None`, that means all lanes."""
+
+from collections.abc import Iterable, Sequence
+from functools import cache
+
+from arrkernel.cpu.code import BITS, Code, Value, constants
+from arrkernel.cpu.machine import Machine
+
+
+def iota(lanes: int, element: str = "i64", step: int = 1) -> Value:
+    return constants([lane * step for lane in range(lanes)], element)
+
+
+def shuffle(code: Code, picks: Iterable[int], first: Value, second: Value | None = None) -> Value:
+    """The lanes `picks` of the two vectors laid end to end. A single lane is a scalar."""
+    chosen = list(picks)
+    if len(chosen) == 1:
+        return lane(code, first, chosen[0])
+    other = second or f"{first.type} poison"
+    instruction = f"shufflevector {first}, {other}, {constants(chosen, 'i32')}"
+    return code.pure(first.element, len(chosen), instruction)
+
+
+def lane(code: Code, vector: Value, position: int) -> Value:
+    return code.pure(vector.element, 1, f"extractelement {vector}, i32 {position}")
+
+
+def reverse(code: Code, vector: Value) -> Value:
+    return shuffle(code, reversed(range(vector.lanes)), vector)
+
+
+def concatenate(code: Code, parts: Sequence[Value]) -> Value:
+    """Equal vectors end to end, then repeats of the last up to a power of two of them."""
+    parts = list(parts)
+    while len(parts) > 1:
+        parts += parts[-1:] * (len(parts) % 2)
+        pairs = zip(parts[::2], parts[1::2])
+        parts = [shuffle(code, range(2 * low.lanes), low, high) for low, high in pairs]
+    return parts[0]
+
+
+def first_lanes(code: Code, count: Value, lanes: int, machine: Machine) -> Value:
+    """The mask of the first `count` lanes, for a count from one to all."""
+    if count.is_constant:
+        return constants([int(each < int(count.name)) for each in range(lanes)], "i1")
+    if machine.has_avx512 and 8 <= lanes <= 64:
+        bits = code.resize(code.binary("lshr", -1, code.sub(64, count)), f"i{lanes}")
+        return code.pure("i1", lanes, f"bitcast {bits} to <{lanes} x i1>")
+    return code.compare("slt", iota(lanes, "i32"), code.resize(count, "i32"))
+
+
+def both(code: Code, mask: Value | None, condition: Value) -> Value:
+    return code.binary("and", mask, condition) if mask else condition
+
+
+def bits_of(code: Code, mask: Value) -> Value:
+    return code.pure(f"i{mask.lanes}", 1, f"bitcast {mask} to i{mask.lanes}")
+
+
+def any_lane(code: Code, mask: Value) -> Value:
+    return mask if mask.lanes == 1 else code.compare("ne", bits_of(code, mask), 0)
+
+
+def count_lanes(code: Code, mask: Value) -> Value:
+    return code.intrinsic("ctpop", code.resize(bits_of(code, mask), "i64"))
+
+
+def compress(
+    code: Code, vector: Value, mask: Value, machine: Machine, definitions: list[str]
+) -> Value:
+    """The masked lanes of one register, moved to the front. AVX2 looks the shuffle up."""
+    lanes = vector.lanes
+    if machine.vector_bytes != 32 or BITS[vector.element] * lanes != 256:
+        name, unused = "llvm.experimental.vector.compress", f"{vector.type} poison"
+        return code.call(vector.element, name, vector, mask, unused, lanes=lanes)
+    definitions.append(_compression_table(lanes))
+    row = code.offset(
+        Value(f"@packing{lanes}", "ptr"), "i64", code.resize(bits_of(code, mask), "i64")
+    )
+    picks = code.resize(code.load(row, "i8", 8), "i32")
+    words = code.pure("i32", 8, f"bitcast {vector} to <8 x i32>")
+    moved = code.call("i32", "llvm.x86.avx2.permd", words, picks, lanes=8)
+    return code.pure(vector.element, lanes, f"bitcast {moved} to {vector.type}")
+
+
+@cache
+def _compression_table(lanes: int) -> str:
+    """For each mask, eight bytes that name the 32-bit words to keep."""
+    rows = []
+    for mask in range(2**lanes):
+        kept = bytes(word for word in range(8) if mask >> (word * lanes // 8) & 1)
+        rows.append(f"i64 {int.from_bytes(kept, 'little')}")
+    return f"@packing{lanes} = private constant [{len(rows)} x i64] [{', '.join(rows)}]"
