@@ -16,11 +16,12 @@ class WouldRaise(CompileError):
 
 
 class Context:
-    """The front end subclasses this, and overrides `call` and `constant`."""
+    """The front end subclasses this, and overrides `call`, `constant` and `is_fixed`."""
 
     def __init__(self, b: Builder, wrong_guesses: Collection[str] = ()) -> None:
         self.b = b
         self.wrong_guesses = wrong_guesses
+        self.differentiating = False  # If set, formulas avoid shortcuts that hide a derivative.
         self._written: list[Buffer] = []
         self._guard: Atom = TRUE
 
@@ -33,6 +34,11 @@ class Context:
     def constant(self, value: Scalar, purpose: str) -> Any:
         """The number that `value` is in this run, guarded so that it is that in every run."""
         raise CompileError(f"{purpose} must not depend on the data")
+
+    def is_fixed(self, atom: Atom) -> bool:
+        """Whether an integer follows from the region's arguments alone. The library does not
+        speculate on those, so that a new value never recompiles."""
+        return not atom.variables
 
     # Checks and speculation
 
@@ -89,13 +95,15 @@ class Context:
         """Announce a change to memory that already holds an array's elements."""
         self._written.append(buffer)
 
-    def remember(self, buffer: Buffer, key: Any, fact: Any) -> None:
-        buffer.notes[key] = fact, self.b.statements, len(self._written)
+    def remember(self, buffer: Buffer, key: Any, fact: Any, about: Sequence[Buffer] = ()) -> None:
+        """Note a fact about the contents of a buffer, and of those in `about`."""
+        buffer.notes[key] = fact, (buffer, *about), self.b.statements, len(self._written)
 
     def recall(self, buffer: Buffer, key: Any) -> Any:
-        """A fact, unless the buffer may have been written since. Facts do not enter nested blocks,
-        since a later statement of a loop's body may write before this one's next trip."""
-        fact, block, mark = buffer.notes.get(key, (None, None, 0))
-        if block is not self.b.statements or any(map(buffer.may_overlap, self._written[mark:])):
+        """A fact, unless its buffers may have been written since. Facts do not enter nested
+        blocks, since a later statement of a loop's body may write before this one's next trip."""
+        fact, about, block, mark = buffer.notes.get(key, (None, (), None, 0))
+        if block is not self.b.statements:
             return None
-        return fact
+        is_stale = any(one.may_overlap(other) for one in about for other in self._written[mark:])
+        return None if is_stale else fact

@@ -10,6 +10,7 @@ that merged axes, another tensor.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
@@ -92,17 +93,20 @@ class Method(Symbolic):
 
 @dataclass(eq=False)
 class Buffer:
-    """Memory. Two buffers may overlap if both are parameters, or if one is `merged`: handed on by
-    a loop or a branch. `owner` is the tensor that stands for the whole of it."""
+    """Memory. Parameters may overlap each other, and what is `merged` (handed on by a loop or a
+    branch) may overlap anything older. `owner` is the tensor that stands for the whole of it."""
 
     array: ir.Array
     origin: Literal["fresh", "param", "merged"]
     owner: Tensor = field(init=False, repr=False)
     notes: dict[Any, Any] = field(default_factory=dict, repr=False)  # See `Context.remember`.
+    serial: int = field(default_factory=itertools.count().__next__, repr=False)
 
     def may_overlap(self, other: Buffer) -> bool:
-        origins = {self.origin, other.origin}
-        return self is other or "merged" in origins or origins == {"param"}
+        newer = self if self.serial > other.serial else other
+        if self is other or newer.origin == "merged":
+            return True
+        return self.origin != "fresh" and other.origin != "fresh"
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,144 @@
+"""`ark.map`, compiled: a sweep whose body is the user's function.
+
+The results' shapes are known only once the body is built, so the body is built first, and the
+results are then allocated in front of it. A function that writes to memory outside itself makes a
+loop instead of a sweep, which keeps its sequential meaning.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from arrkernel import ir
+from arrkernel.errors import CompileError
+from arrkernel.ir import BOOL, FLOAT64, ZERO, Atom, Var
+from arrkernel.library import combinators
+from arrkernel.library.context import Context, WouldRaise
+from arrkernel.library.lazy import Lazy, lazy, require_same_shape, uniform
+from arrkernel.library.memory import allocate, points, store
+from arrkernel.library.numbers import convert, dtype_of
+from arrkernel.library.sequences import item, length
+from arrkernel.library.values import Either, Tensor
+
+
+class _Body:
+    """The body of a map while it is being built, and what must stand in front of it."""
+
+    def __init__(self, ctx: Context, count: Atom, statements: list[ir.Stmt]) -> None:
+        self.ctx, self.count, self.statements = ctx, count, statements
+        self.index = ctx.b.counter(count)
+        self.before: list[ir.Stmt] = []
+        self.witnesses: list[
+            tuple[Atom, str]
+        ] = []  # Each must hold for some row, or a guess fails.
+
+    def collect(self, value: Any) -> Tensor:
+        """Store this row's value into a new result."""
+        b, row = self.ctx.b, self._as_array(value)
+        for size in row.shape:
+            self._hoist(size)
+        with b.scope() as allocation:
+            result = allocate(b, row.dtype, [self.count, *row.shape])
+        self.before += allocation
+        with points(b, row.shape) as at:
+            store(b, result, [self.index, *at], row.at(at))
+        return result
+
+    def _hoist(self, atom: Atom) -> None:
+        """Move a size's definition out of the body. It cannot move if rows may differ in it."""
+        for var in atom.variables:
+            definition = next((s for s in self.statements if var in s.binds), None)
+            if var is self.index or (definition and not _is_safe_anywhere(definition)):
+                raise CompileError("the rows that map's function returns may differ in shape")
+            if isinstance(definition, ir.Op):
+                for operand in definition.args:
+                    self._hoist(operand)
+                self.statements.remove(definition)
+                self.before.append(definition)
+
+    def _as_array(self, value: Any) -> Lazy:
+        """The dtype of `np.array` of numbers depends on which types occur: guess that all do."""
+        if value is None:
+            raise WouldRaise("map's function returns None")
+        if not isinstance(value, Either):
+            return lazy(self.ctx, value)
+        b, choices = self.ctx.b, list(value.choices)
+        while True:
+            dtype = np.result_type(*[dtype_of(one) for _, one in choices])
+            widest = [choice for choice in choices if dtype_of(choice[1]) == dtype]
+            if len(widest) == len(choices):
+                break
+            widest = widest or choices[:1]
+            occurs = ir.FALSE
+            for condition, _ in widest:
+                occurs = b.op("or", occurs, condition)
+            if guess := self.ctx.guess(f"map's results are {dtype}"):
+                self.witnesses.append((occurs, guess))
+                break
+            self.ctx.require(b.op("not", occurs), "the dtype of map's results depends on the data")
+            choices = [choice for choice in choices if choice not in widest]
+        return uniform(convert(self.ctx, Either(tuple(choices)), dtype, wraps=True))
+
+
+def _is_safe_anywhere(statement: ir.Stmt) -> bool:
+    if not isinstance(statement, ir.Op):
+        return False
+    return statement.op not in ("quot", "rem") or statement.args[1].interval[0] > 0
+
+
+def _outside_writes(block: ir.Block) -> set[Any]:
+    return ir.Aliases(block).closure(ir.effects(block).writes) & block.free
+
+
+def map_rows(ctx: Context, f: Any, *xs: Any) -> Any:
+    if not xs:
+        raise WouldRaise("map needs an array")
+    b, (count, *others) = ctx.b, [length(ctx, x) for x in xs]
+    require_same_shape(ctx, (count,) * len(others), tuple(others), "map's arrays differ in length")
+    if not ctx.decide(b.op("lt", 0, count), "map has rows"):
+        return allocate(b, FLOAT64, [ZERO])
+    span = b.span
+    with b.scope() as statements:
+        body = _Body(ctx, count, statements)
+        rows = [item(ctx, x, body.index) for x in xs]
+        returned = ctx.call(f, rows)
+        b.span = span
+        writes = _outside_writes(ir.Block(tuple(statements)))
+        values = returned if isinstance(returned, tuple) else (returned,)
+        if writes:
+            _refuse_shared_results(values, rows, ir.Block(tuple(statements)), writes)
+        results = [body.collect(value) for value in values]
+    for statement in body.before:
+        b.emit(statement)
+    if writes:
+        if body.witnesses:
+            raise CompileError("map's function must return one type if it writes outside itself")
+        b.emit(ir.Loop(body.index, count, (), (), ir.Block(tuple(statements)), (), span=span))
+    else:
+        anywhere = ir.primitive("or", BOOL)
+        folds = [ir.Fold((Var("", BOOL),), anywhere, (holds,)) for holds, _ in body.witnesses]
+        b.emit(ir.Sweep((body.index,), (count,), ir.Block(tuple(statements)), (*folds,), span=span))
+        for fold, (_, guess) in zip(folds, body.witnesses):
+            ctx.require(fold.results[0], "map's results have a narrower dtype", guess)
+    return tuple(results) if isinstance(returned, tuple) else results[0]
+
+
+def _refuse_shared_results(
+    values: Sequence[Any], rows: Sequence[Any], block: ir.Block, writes: set[Any]
+) -> None:
+    """Results are stacked after the last call, so one that a later call changes would differ."""
+    aliases = ir.Aliases(block)
+    for value in values:
+        if isinstance(value, Tensor) and aliases.closure([value.buffer.array]) - set(
+            block.bound_in_body()
+        ):
+            if not (any(value is row for row in rows) and writes == {value.buffer.array}):
+                raise CompileError(
+                    "map's function writes outside itself and returns a view; copy it"
+                )
+
+
+FUNCTIONS = {combinators.map: map_rows}

@@ -1,0 +1,164 @@
+"""Python's numeric builtins."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from arrkernel.errors import CompileError
+from arrkernel.ir import FALSE, FLOAT64, INT64, TRUE, ZERO, Term
+from arrkernel.library import pointwise, python_numbers, reductions
+from arrkernel.library.arguments import MISSING, describe, fixed_int
+from arrkernel.library.context import Context, WouldRaise
+from arrkernel.library.elements import Complex, is_finite, is_nan
+from arrkernel.library.lazy import lazy
+from arrkernel.library.math_module import as_element, to_int
+from arrkernel.library.numbers import (
+    choices_of,
+    choose,
+    convert,
+    distribute,
+    dtype_of,
+    either,
+    element_of,
+    number,
+)
+from arrkernel.library.operators import binary, truth
+from arrkernel.library.python_numbers import python_number
+from arrkernel.library.sequences import Flat, unpack
+from arrkernel.library.ufuncs import promoted
+from arrkernel.library.values import (
+    COMPLEX128,
+    PYTHON_NUMBERS,
+    Tensor,
+    is_number,
+    scalar,
+    type_of,
+)
+
+
+def _array_to_fold(value: Any) -> Tensor | None:
+    value = value.elements if isinstance(value, Flat) else value
+    return value if isinstance(value, Tensor) and value.ndim else None
+
+
+def _better_of(ctx: Context, best: Any, other: Any, is_max: bool) -> Any:
+    """The first wins a tie, and any comparison with NaN."""
+    if not (is_number(best) and is_number(other)):
+        raise CompileError("min and max compile for numbers; use np.minimum or np.maximum")
+    is_better = truth(ctx, binary(operator.gt if is_max else operator.lt, ctx, other, best))
+    chosen = choose(ctx, is_better, other, best)
+    dtypes = {dtype_of(one) for value in (best, other) for _, one in choices_of(value)}
+    if len(dtypes) > 1 or dtypes.pop().kind not in "iu":
+        return chosen
+    extreme = element_of(ctx, best).op("max" if is_max else "min", element_of(ctx, other))
+    return either(ctx, [(when, number(extreme, type_of(one))) for when, one in choices_of(chosen)])
+
+
+def _extreme(is_max: bool) -> Callable[..., Any]:
+    def function(ctx: Context, /, *args: Any) -> Any:
+        array = _array_to_fold(args[0]) if len(args) == 1 else None
+        if array is not None and array.ndim == 1 and array.dtype.kind != "c":
+            found = element_of(ctx, reductions.reduce(np.fmax if is_max else np.fmin, ctx, array))
+            first = lazy(ctx, array).at([ZERO]) if array.dtype.kind == "f" else found
+            return number(is_nan(first).select(first, found))
+        if not (items := unpack(ctx, args[0]) if len(args) == 1 else args):
+            raise WouldRaise("min and max need at least one value")
+        return functools.reduce(lambda best, other: _better_of(ctx, best, other, is_max), items)
+
+    return function
+
+
+def _sum(ctx: Context, values: Any, /, start: Any = 0) -> Any:
+    add = functools.partial(binary, operator.add, ctx)
+    if (array := _array_to_fold(values)) is None:
+        return functools.reduce(add, unpack(ctx, values), start)
+    if not ctx.decide(ctx.b.op("lt", 0, array.shape[0]), "a sum has terms"):
+        return start
+    terms = promoted(ctx, array, start)[0]
+    return add(start, reductions.reduce(np.add, ctx, terms, 0, terms.dtype))
+
+
+def _product(ctx: Context, values: Any, /, *, start: Any = 1) -> Any:
+    return functools.reduce(
+        functools.partial(binary, operator.mul, ctx), unpack(ctx, values), start
+    )
+
+
+def _quantifier(op: str) -> Callable[..., Any]:
+    def function(ctx: Context, values: Any, /) -> Any:
+        if (array := _array_to_fold(values)) is not None and array.ndim == 1:
+            flags = [truth(ctx, (reductions.any_ if op == "or" else reductions.all_)(ctx, array))]
+        else:
+            flags = [truth(ctx, value) for value in unpack(ctx, values)]
+        neutral = FALSE if op == "or" else TRUE
+        return scalar(bool, [functools.reduce(functools.partial(ctx.b.op, op), flags, neutral)])
+
+    return function
+
+
+def _round_exactly(ctx: Context, x: Term, places: int) -> Term:
+    """Python rounds the exact decimal value, so a seeming tie is settled by the product's error."""
+    scale = 10.0**places
+    scaled = x * scale
+    ctx.require((~is_finite(x) | (abs(scaled) < 2.0**52)).atom, "round has too many digits")
+    near, error = scaled.op("rint"), x.op("fma", scale, -scaled)
+    is_false_tie = abs(scaled - near).eq(0.5) & error.ne(0)
+    whole = is_false_tie.select(scaled + x.like(0.5).op("copysign", error), near)
+    return (whole / scale).op("copysign", x)
+
+
+def _round(ctx: Context, number: Any, ndigits: Any = None) -> Any:
+    if not is_number(number):
+        raise WouldRaise(f"round is not defined on a {describe(number)}; use np.round")
+    if ndigits is None:
+        return to_int("rint")(ctx, number)
+    places = fixed_int(ctx, ndigits, "the number of digits")
+
+    def rounded(value: Any) -> Any:
+        if type_of(value) not in PYTHON_NUMBERS:
+            return pointwise.round_(ctx, value, places)
+        if type_of(value) is complex or not 0 <= places <= 22:
+            raise CompileError("round compiles for real numbers, and from 0 to 22 digits")
+        if type_of(value) is not float:
+            return python_number(convert(ctx, value, INT64))
+        return python_number(_round_exactly(ctx, element_of(ctx, value), places))
+
+    return distribute(ctx, rounded, [number])
+
+
+def _pow(ctx: Context, base: Any, exp: Any, mod: Any = None) -> Any:
+    if mod is None:
+        return binary(operator.pow, ctx, base, exp)
+    if any(type_of(value) is not int for value in (base, exp, mod)):
+        raise CompileError("pow with a modulus compiles for Python ints")
+    return python_numbers.modular_power(ctx, base, exp, mod)
+
+
+def _complex(ctx: Context, real: Any = 0, imag: Any = MISSING) -> Any:
+    if imag is MISSING:
+        return python_number(as_element(ctx, real, COMPLEX128))
+    if any(lazy(ctx, part).dtype.kind == "c" for part in (real, imag)):
+        raise CompileError("complex(a, b) compiles for real parts")
+    return python_number(Complex(as_element(ctx, real), as_element(ctx, imag)))
+
+
+FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    bool: lambda ctx, value=False, /: scalar(bool, [truth(ctx, value)]),
+    int: to_int("trunc"),
+    float: lambda ctx, value=0.0, /: python_number(as_element(ctx, value, FLOAT64)),
+    complex: _complex,
+    min: _extreme(is_max=False),
+    max: _extreme(is_max=True),
+    sum: _sum,
+    any: _quantifier("or"),
+    all: _quantifier("and"),
+    round: _round,
+    pow: _pow,
+    math.prod: _product,
+}

@@ -1,0 +1,374 @@
+"""Functions that copy elements to new places: joining, splitting, padding and repeating."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from arrkernel import ir
+from arrkernel.errors import CompileError
+from arrkernel.ir import INT64, ONE, ZERO, Atom, Const, Term
+from arrkernel.library import indexing, reductions, views
+from arrkernel.library.arguments import (
+    as_dtype,
+    axis_of,
+    describe,
+    fixed_int,
+    fixed_size,
+    integers,
+    is_integer,
+    non_negative,
+    one_of,
+    several,
+    shape_of,
+    size_of,
+    supported,
+    to_index,
+)
+from arrkernel.library.context import Context, WouldRaise
+from arrkernel.library.creation import banded, full
+from arrkernel.library.elements import Element, cast, constant, select
+from arrkernel.library.lazy import (
+    Lazy,
+    assign,
+    broadcast_to,
+    counting,
+    lazy,
+    materialise,
+    memory_order,
+    require_same_shape,
+    tensor,
+    zipped,
+)
+from arrkernel.library.memory import Indices, allocate, load, points, replaced, store
+from arrkernel.library.numbers import convert, number
+from arrkernel.library.positions import position
+from arrkernel.library.real_formulas import floor_divmod
+from arrkernel.library.ufuncs import promoted
+from arrkernel.library.values import Tensor, is_number, python_int
+
+_MOST_PIECES = 256
+
+# Joining
+
+
+def _pieces(ctx: Context, arrays: Any) -> list[Tensor]:
+    if isinstance(arrays, Tensor) and arrays.ndim:
+        count = fixed_size(ctx, arrays.shape[0], "the number of arrays to join")
+        arrays = [views.take_row(arrays, Const(k)) for k in range(min(count, _MOST_PIECES + 1))]
+    if not isinstance(arrays, (list, tuple)):
+        raise CompileError(f"arrays are joined from a list or a tuple, not a {describe(arrays)}")
+    if len(arrays) > _MOST_PIECES:
+        raise CompileError(f"joining over {_MOST_PIECES} arrays does not compile")
+    if not arrays:
+        raise WouldRaise("there are no arrays to join")
+    return [tensor(ctx, array) for array in arrays]
+
+
+def concatenate(ctx: Context, arrays: Any, /, axis: Any = 0, *, dtype: Any = None) -> Tensor:
+    """Pieces of one shape are written by one sweep."""
+    pieces = _pieces(ctx, arrays)
+    if axis is None:
+        pieces, axis = [views.flattened(piece) for piece in pieces], 0
+    first, axis = pieces[0], axis_of(ctx, axis, pieces[0].ndim)
+    dtype = as_dtype(dtype, supported(np.result_type(*[piece.dtype for piece in pieces])))
+    others = lambda piece: piece.shape[:axis] + piece.shape[axis + 1 :]
+    by_length: dict[Atom, list[tuple[Atom, Tensor]]] = {}
+    end: Atom = ZERO
+    for piece in pieces:
+        if piece.ndim != first.ndim or not np.can_cast(piece.dtype, dtype, "same_kind"):
+            raise WouldRaise("the arrays to join differ in rank, or cannot be cast")
+        require_same_shape(ctx, others(piece), others(first), "the arrays to join differ in shape")
+        by_length.setdefault(piece.shape[axis], []).append((end, piece))
+        end += piece.shape[axis]
+    layouts = [layout for piece in pieces for layout in lazy(ctx, piece).layouts]
+    order = memory_order(first.ndim, layouts)
+    result = allocate(ctx.b, dtype, replaced(first.shape, [axis], [end]), order)
+    for length, group in by_length.items():
+        with points(ctx.b, replaced(first.shape, [axis], [length]), order) as at:
+            for start, piece in group:
+                value = cast(load(ctx.b, piece, at), dtype)
+                store(ctx.b, result, replaced(at, [axis], [start + at[axis]]), value)
+    return result
+
+
+def stack(ctx: Context, arrays: Any, axis: Any = 0, *, dtype: Any = None) -> Tensor:
+    pieces = [views.expand_dims(ctx, piece, axis) for piece in _pieces(ctx, arrays)]
+    return concatenate(ctx, pieces, axis, dtype=dtype)
+
+
+def _stack_along(axis: int, ndim: int) -> Callable[..., Tensor]:
+    def function(ctx: Context, tup: Any, *, dtype: Any = None) -> Tensor:
+        pieces = [views.at_least(ndim)(ctx, piece) for piece in _pieces(ctx, tup)]
+        return concatenate(ctx, pieces, min(axis, pieces[0].ndim - 1), dtype=dtype)
+
+    return function
+
+
+def column_stack(ctx: Context, tup: Any) -> Tensor:
+    column = lambda a: views.with_axes(a, [0 if a.ndim else None, None]) if a.ndim < 2 else a
+    return concatenate(ctx, [column(piece) for piece in _pieces(ctx, tup)], 1)
+
+
+def append(ctx: Context, arr: Any, values: Any, axis: Any = None) -> Tensor:
+    return concatenate(ctx, [arr, values], axis)
+
+
+def join_items(ctx: Context, key: Any, as_columns: bool) -> Tensor:
+    """`np.c_[key]` if as columns, and else `np.r_[key]`. Python numbers are weak here."""
+    items = key if isinstance(key, tuple) else (key,)
+    if any(isinstance(item, (slice, str)) for item in items):
+        raise CompileError("np.r_ and np.c_ compile for arrays and numbers; use np.arange")
+    arrays = [tensor(ctx, item) for item in promoted(ctx, *items)]
+    return column_stack(ctx, arrays) if as_columns else _stack_along(0, 1)(ctx, arrays)
+
+
+def _splitter(is_even: bool, default_axis: int = 0) -> Callable[..., list[Tensor]]:
+    def split(ctx: Context, ary: Any, indices_or_sections: Any, axis: Any = None) -> list[Tensor]:
+        a = tensor(ctx, ary)
+        axis = axis_of(ctx, min(default_axis, a.ndim - 1) if axis is None else axis, a.ndim)
+        if not is_number(indices_or_sections):
+            cuts = [None, *map(python_int, integers(ctx, indices_or_sections)), None]
+            keys = [(*[slice(None)] * axis, slice(*ends)) for ends in itertools.pairwise(cuts)]
+            return [indexing.getitem(ctx, a, key) for key in keys]
+        count = fixed_int(ctx, indices_or_sections, "the number of pieces")
+        if not 0 < count <= _MOST_PIECES:
+            raise CompileError(f"an array can be split into 1 to {_MOST_PIECES} pieces")
+        each, extra = ctx.b.divmod(a.shape[axis], Const(count))
+        if is_even:
+            ctx.require(ctx.b.op("eq", extra, 0), "the array does not split evenly")
+        ends = [each * k + (0 if is_even else ctx.b.op("min", extra, k)) for k in range(count + 1)]
+        return [
+            views.narrow(a, axis, start, end - start) for start, end in itertools.pairwise(ends)
+        ]
+
+    return split
+
+
+def delete(ctx: Context, arr: Any, obj: Any, axis: Any = None) -> Any:
+    a, axis = indexing.flat_or_along(ctx, arr, axis)
+    if not is_integer(obj):
+        keep = full(ctx, python_int(a.shape[axis]), True)
+        indexing.setitem(ctx, keep, obj, False)
+        return indexing.compress(ctx, keep, a, axis)
+    gone = position(ctx, obj, a.shape[axis])
+    skip = lambda k: (k + (k >= gone).cast(INT64)).atom
+    return materialise(ctx, _along(ctx, lazy(ctx, a), axis, a.shape[axis] - 1, skip))
+
+
+def insert(ctx: Context, arr: Any, obj: Any, values: Any, axis: Any = None) -> Tensor:
+    a, axis = indexing.flat_or_along(ctx, arr, axis)
+    new = lazy(ctx, values, a.dtype)
+    if not is_integer(obj) or new.ndim >= max(a.ndim, 2):
+        raise CompileError("np.insert compiles for one position, and one row or number")
+    at = Term(ctx.b, to_index(ctx, obj))
+    cut = position(ctx, number((at < 0).select(at - 1, at)), a.shape[axis] + 1)
+    if a.ndim > 1 or not new.ndim:
+        new = broadcast_to(ctx, new, a.shape[:axis] + a.shape[axis + 1 :])
+        new = new.with_axes([*range(axis), None, *range(axis, new.ndim)])
+    ends = views.narrow(a, axis, ZERO, cut), views.narrow(a, axis, cut, a.shape[axis] - cut)
+    return concatenate(ctx, [ends[0], new, ends[1]], axis)
+
+
+# Repeating, rolling and padding: each element of the result says where it comes from.
+
+
+def _along(ctx: Context, a: Lazy, axis: int, size: Atom, source: Callable[[Term], Atom]) -> Lazy:
+    where = lambda at: replaced(at, [axis], [source(Term(ctx.b, at[axis]))])
+    return a.gathered(replaced(a.shape, [axis], [size]), where)
+
+
+def roll(ctx: Context, a: Any, shift: Any, axis: Any = None) -> Tensor:
+    a = tensor(ctx, a)
+    if axis is None and a.ndim != 1:
+        return views.reshaped(ctx, roll(ctx, views.flattened(a), shift, 0), a.shape)
+    shifts, axes = integers(ctx, shift), [axis_of(ctx, k, a.ndim) for k in several(axis or 0)]
+    count = max(len(shifts), len(axes))
+    if {len(shifts), len(axes)} - {1, count}:
+        raise WouldRaise("the shifts and the axes differ in number")
+    rolled = lazy(ctx, a)
+    for k in range(count):
+        along, amount = axes[k % len(axes)], Term(ctx.b, shifts[k % len(shifts)])
+        size = a.shape[along]
+        if not (ctx.b.facts.at_most(-size, amount.atom) and ctx.b.facts.at_most(amount.atom, size)):
+            amount = floor_divmod(amount, amount.like(size).op("max", 1))[1]
+        rolled = _along(
+            ctx, rolled, along, size, lambda k, by=amount, n=size: _wrap_once(k - by, n)
+        )
+    return materialise(ctx, rolled)
+
+
+def _wrap_once(k: Term, size: Atom) -> Atom:
+    return (k < 0).select(k + size, (k >= size).select(k - size, k)).atom
+
+
+def _blocks(ctx: Context, a: Lazy, counts: Sequence[Atom], is_inner: bool) -> Tensor:
+    """Each axis paired with one of `counts`, inside it or outside it, and the pairs merged."""
+    pairs = [(size, count)[:: 1 if is_inner else -1] for size, count in zip(a.shape, counts)]
+    spread = a.gathered([size for pair in pairs for size in pair], lambda at: at[not is_inner :: 2])
+    dense = materialise(ctx, spread, range(spread.ndim))
+    return views.reshaped(ctx, dense, [ir.product(pair) for pair in pairs])
+
+
+def tile(ctx: Context, A: Any, reps: Any) -> Tensor:
+    a, counts = lazy(ctx, A), shape_of(ctx, reps)
+    a = a.with_axes([*[None] * (len(counts) - a.ndim), *range(a.ndim)])
+    return _blocks(ctx, a, [*[ONE] * (a.ndim - len(counts)), *counts], is_inner=False)
+
+
+def repeat(ctx: Context, a: Any, repeats: Any, axis: Any = None) -> Tensor:
+    a, axis = indexing.flat_or_along(ctx, a, axis)
+    if is_number(repeats):
+        counts = replaced([ONE] * a.ndim, [axis], [size_of(ctx, repeats)])
+        return _blocks(ctx, lazy(ctx, a), counts, is_inner=True)
+    b, lengths = ctx.b, indexing.integer_array(ctx, repeats).astype(INT64)
+    lengths = broadcast_to(ctx, lengths, a.shape[axis : axis + 1])
+    lengths = lazy(ctx, materialise(ctx, lengths.map(lambda n: n.like(non_negative(ctx, n.atom)))))
+    total = size_of(ctx, reductions.total(ctx, lengths))
+    ends = reductions.accumulate(np.add, ctx, lengths)
+    result = allocate(b, a.dtype, replaced(a.shape, [axis], [total]))
+    with points(b, a.shape[:axis]) as before, b.sweep(lengths.shape) as rows:
+        length = b.op("max", lengths.at(rows.indices).atom, 0)
+        start = load(b, ends, rows.indices).atom - length
+        with (
+            b.sweep([length], ir.Segment(start, total)) as run,
+            points(b, a.shape[axis + 1 :]) as after,
+        ):
+            value = load(b, a, [*before, *rows.indices, *after])
+            store(b, result, [*before, start + run.indices[0], *after], value)
+    return result
+
+
+def resize(ctx: Context, a: Any, new_shape: Any) -> Tensor:
+    flat, shape = lazy(ctx, views.flattened(tensor(ctx, a))), shape_of(ctx, new_shape)
+    ctx.require(ctx.b.op("lt", 0, flat.size), "np.resize of an empty array")
+    cycled = _along(ctx, flat, 0, ir.product(shape), lambda k: k.op("rem", flat.size).atom)
+    return views.reshaped(ctx, materialise(ctx, cycled), shape)
+
+
+def _pairs(value: Any, ndim: int) -> list[tuple[Any, Any]]:
+    """A setting for both ends of each axis, broadcast as `np.pad` does."""
+    rows = several(value)
+    if not any(isinstance(row, (list, tuple)) for row in rows):
+        rows = [rows]
+    if len(rows) not in (1, ndim) or any(len(several(row)) not in (1, 2) for row in rows):
+        raise WouldRaise("a setting of np.pad does not fit the array's axes")
+    return [(several(row)[0], several(row)[-1]) for row in rows] * (ndim // len(rows))
+
+
+def _padded_position(ctx: Context, k: Term, size: Atom, widths: Sequence[Atom], mode: str) -> Atom:
+    if mode in ("constant", "edge"):
+        return k.op("max", 0).op("min", size - 1).atom
+    repeated = int(mode == "symmetric")  # Whether the mirror shows the edge itself.
+    is_narrow = all(ctx.b.facts.below(width, size) for width in widths)
+    if mode == "wrap":
+        return _wrap_once(k, size) if is_narrow else floor_divmod(k, k.like(size))[1].atom
+    period = k.like(2 * (size - 1 + repeated))
+    k = (k < 0).select(-k - repeated, k) if is_narrow else floor_divmod(k, period.op("max", 1))[1]
+    return (k >= size).select(period - repeated - k, k).atom
+
+
+def pad(ctx: Context, array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> Tensor:
+    a = lazy(ctx, array)
+    one_of(mode, "mode", ("constant", "edge", "wrap", "reflect", "symmetric"))
+    if unknown := options.keys() - ({"constant_values"} if mode == "constant" else set()):
+        raise CompileError(f"np.pad does not compile with `{min(unknown)}` in mode {mode!r}")
+    ctx.require(ctx.b.op("lt", 0, a.size), "np.pad of an empty array")
+    fills = _pairs(options.get("constant_values", 0), a.ndim)
+    if not all(is_number(fill) for pair in fills for fill in pair):
+        raise CompileError("np.pad compiles with numbers as `constant_values`")
+    order = a.order if a.order == sorted(a.order, reverse=True) else range(a.ndim)
+    for axis, pair in enumerate(_pairs(pad_width, a.ndim)):
+        widths = [size_of(ctx, width) for width in pair]
+        a = _pad_axis(ctx, a, axis, widths, mode, [convert(ctx, x, a.dtype) for x in fills[axis]])
+    return materialise(ctx, a, order)
+
+
+def _pad_axis(
+    ctx: Context, a: Lazy, axis: int, widths: Sequence[Atom], mode: str, fills: Sequence[Element]
+) -> Lazy:
+    size = a.shape[axis]
+    source = lambda k: _padded_position(ctx, k - widths[0], size, widths, mode)
+    padded = _along(ctx, a, axis, size + ir.total(widths), source)
+
+    def filled(at: Indices) -> Element:
+        k = Term(ctx.b, at[axis] - widths[0])
+        return select(k < 0, fills[0], select(k >= size, fills[1], padded.at(at)))
+
+    return Lazy(a.dtype, padded.shape, filled) if mode == "constant" else padded
+
+
+# Diagonals and triangles
+
+
+def diag(ctx: Context, v: Any, k: Any = 0) -> Tensor:
+    v = tensor(ctx, v)
+    if v.ndim == 2:
+        return views.diagonal(ctx, v, k)
+    if v.ndim != 1:
+        raise WouldRaise("np.diag needs a vector or a matrix")
+    offset = Term(ctx.b, to_index(ctx, k))
+    size = python_int(v.size + abs(offset).atom)
+    result = full(ctx, (size, size), 0, v.dtype)
+    start = {0: (-offset).op("max", 0).atom, 1: offset.op("max", 0).atom}
+    assign(ctx, views.derive(result, v.shape, [{0: ONE, 1: ONE}], start), lazy(ctx, v))
+    return result
+
+
+def _triangle(test: Callable[[Term, Atom], Term]) -> Callable[..., Tensor]:
+    def function(ctx: Context, m: Any, k: Any = 0) -> Tensor:
+        a, offset = lazy(ctx, m), to_index(ctx, k)
+        if not a.ndim:
+            raise WouldRaise("a triangle needs a matrix")
+        keep = banded(
+            ctx, a.shape[max(a.ndim - 2, 0)], a.shape[-1], lambda above: test(above, offset)
+        )
+        formula = lambda is_kept, x: select(is_kept, x, constant(ctx.b, 0, a.dtype))
+        return materialise(ctx, kept := zipped(ctx, formula, a.dtype, keep, a), range(kept.ndim))
+
+    return function
+
+
+def _triangle_indices(test: Callable[[Term, Atom], Term]) -> Callable[..., Any]:
+    def function(ctx: Context, n: Any, k: Any = 0, m: Any = None) -> Any:
+        sizes, offset = (size_of(ctx, n), size_of(ctx, n if m is None else m)), to_index(ctx, k)
+        return indexing.nonzero(ctx, banded(ctx, *sizes, lambda above: test(above, offset)))
+
+    return function
+
+
+def diag_indices(ctx: Context, n: Any, ndim: Any = 2) -> tuple[Tensor, ...]:
+    return (materialise(ctx, counting(ctx, size_of(ctx, n))),) * fixed_int(ctx, ndim, "`ndim`")
+
+
+FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    np.concatenate: concatenate,
+    np.stack: stack,
+    np.vstack: _stack_along(0, 2),
+    np.hstack: _stack_along(1, 1),
+    np.dstack: _stack_along(2, 3),
+    np.column_stack: column_stack,
+    np.append: append,
+    np.insert: insert,
+    np.delete: delete,
+    np.split: _splitter(is_even=True),
+    np.array_split: _splitter(is_even=False),
+    np.hsplit: _splitter(is_even=True, default_axis=1),
+    np.vsplit: _splitter(is_even=True),
+    np.roll: roll,
+    np.tile: tile,
+    np.repeat: repeat,
+    np.resize: resize,
+    np.pad: pad,
+    np.diag: diag,
+    np.diagflat: lambda ctx, v, k=0: diag(ctx, views.flattened(tensor(ctx, v)), k),
+    np.diag_indices: diag_indices,
+    np.triu: _triangle(operator.ge),
+    np.tril: _triangle(operator.le),
+    np.triu_indices: _triangle_indices(operator.ge),
+    np.tril_indices: _triangle_indices(operator.le),
+}

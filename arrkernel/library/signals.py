@@ -1,0 +1,301 @@
+"""Functions of samples along an axis: differences, convolution, searching and interpolation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from arrkernel.errors import CompileError
+from arrkernel.ir import BOOL, FLOAT64, INT64, ONE, ZERO, Atom, Term
+from arrkernel.library import views
+from arrkernel.library.arguments import (
+    MISSING,
+    axes_of,
+    axis_of,
+    fixed_int,
+    flag,
+    one_of,
+    supported,
+    unwrap,
+)
+from arrkernel.library.context import Context, WouldRaise
+from arrkernel.library.elements import Element, is_nan, on_parts, select
+from arrkernel.library.folds import Monoid
+from arrkernel.library.lazy import (
+    Lazy,
+    broadcast_to,
+    finish,
+    lazy,
+    materialise,
+    require_same_shape,
+    tensor,
+    zipped,
+)
+from arrkernel.library.memory import Indices, replaced
+from arrkernel.library.numbers import convert
+from arrkernel.library.products import contract, term
+from arrkernel.library.rearranging import concatenate
+from arrkernel.library.reductions import total
+from arrkernel.library.statistics import inexact, mean
+from arrkernel.library.ufuncs import apply, call_ufunc
+from arrkernel.library.values import Tensor, is_number, real_dtype
+
+
+def _neighbours(ctx: Context, a: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """Each element but the first, and each but the last."""
+    count = ctx.b.op("max", a.shape[axis] - 1, 0)
+    return views.narrow(a, axis, ONE, count), views.narrow(a, axis, ZERO, count)
+
+
+def diff(
+    ctx: Context, a: Any, n: Any = 1, axis: Any = -1, prepend: Any = MISSING, append: Any = MISSING
+) -> Any:
+    if (times := fixed_int(ctx, n, "the order of a difference")) == 0:
+        return a
+    if not 0 < times <= 64:
+        raise CompileError("np.diff compiles for orders from 0 to 64")
+    a = tensor(ctx, a)
+    axis = axis_of(ctx, axis, a.ndim)
+    pieces = [lazy(ctx, piece) for piece in (prepend, a, append) if piece is not MISSING]
+    if len(pieces) > 1:
+        edge = tuple(replaced(a.shape, [axis], [ONE]))
+        sized = [piece if piece.ndim else broadcast_to(ctx, piece, edge) for piece in pieces]
+        a = concatenate(ctx, sized, axis)
+    for _ in range(times):
+        a = call_ufunc(
+            np.not_equal if a.dtype == BOOL else np.subtract, ctx, *_neighbours(ctx, a, axis)
+        )
+    return a
+
+
+def trapezoid(ctx: Context, y: Any, x: Any = None, dx: Any = 1.0, axis: Any = -1) -> Any:
+    y = tensor(ctx, y)
+    along = axis_of(ctx, axis, y.ndim)
+    if x is not None:
+        x = tensor(ctx, x)
+        dx = diff(ctx, x, axis=0 if x.ndim == 1 else axis)
+        if x.ndim == 1:
+            dx = views.with_axes(dx, [0 if k == along else None for k in range(y.ndim)])
+    areas = apply(ctx, np.multiply, dx, apply(ctx, np.add, *_neighbours(ctx, y, along)))
+    return total(ctx, apply(ctx, np.divide, areas, 2.0), axis)
+
+
+def _gradient_along(ctx: Context, f: Lazy, axis: int, spacing: Any, edge_order: int) -> Tensor:
+    size, spacing = f.shape[axis], unwrap(ctx, spacing)
+    ctx.require(ctx.b.op("lt", edge_order, size), "an axis is too short for a gradient")
+    if is_number(spacing):
+        step, x = convert(ctx, spacing, real_dtype(f.dtype)), None
+    else:
+        x = inexact(lazy(ctx, spacing)).astype(real_dtype(f.dtype))
+        require_same_shape(ctx, x.shape, (size,), "the coordinates do not match their axis")
+
+    def at(indices: Indices) -> Element:
+        k = Term(ctx.b, indices[axis])
+        value = lambda j: f.at(replaced(indices, [axis], [j.atom]))
+        before, after = (k - 1).op("max", 0), (k + 1).op("min", size - 1)
+        is_first, is_last = k.eq(0), k.eq(size - 1)
+        if x is None and edge_order == 1:
+            return (value(after) - value(before)) / (is_first | is_last).select(step, 2 * step)
+        middle = k.op("max", 1).op("min", size - 2) if edge_order == 2 else k
+        if edge_order == 2:
+            before, after = middle - 1, middle + 1
+        gap = lambda i, j: step if x is None else x.at([j.atom]) - x.at([i.atom])
+        left, right = gap(before, middle), gap(middle, after)
+        low, mid, high = value(before), value(middle), value(after)
+        early, late = (mid - low) / left, (high - mid) / right
+        bend = (late - early) / (left + right)
+        if edge_order == 2:
+            first, last = early - bend * left, late + bend * right
+        else:
+            first, last = late, early
+        return select(is_first, first, select(is_last, last, early + bend * left))
+
+    return materialise(ctx, Lazy(f.dtype, f.shape, at, f.layouts))
+
+
+def gradient(ctx: Context, f: Any, *varargs: Any, axis: Any = None, edge_order: Any = 1) -> Any:
+    if lazy(ctx, f).dtype == BOOL:
+        raise WouldRaise("booleans have no gradient")
+    values = inexact(lazy(ctx, f))
+    axes, spacings = axes_of(ctx, axis, values.ndim), list(varargs or [1.0])
+    if len(spacings) == 1 and not lazy(ctx, spacings[0]).ndim:
+        spacings *= len(axes)
+    if len(spacings) != len(axes):
+        raise WouldRaise("np.gradient needs one spacing, or one for each axis")
+    order = one_of(fixed_int(ctx, edge_order, "`edge_order`"), "edge_order", (1, 2))
+    results = [_gradient_along(ctx, values, *pair, order) for pair in zip(axes, spacings)]
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def _vector(ctx: Context, a: Any) -> Lazy:
+    vector = lazy(ctx, views.at_least(1)(ctx, a))
+    if vector.ndim != 1:
+        raise WouldRaise("an array must have one axis")
+    ctx.require(ctx.b.op("lt", 0, vector.size), "an array must not be empty")
+    return vector
+
+
+def _convolution(ctx: Context, a: Lazy, v: Lazy, mode: Any, leans_right: bool = False) -> Tensor:
+    """Each result folds over the whole of the shorter vector, so that all do the same work."""
+    b, dtype = ctx.b, supported(np.result_type(a.dtype, v.dtype))
+    is_in_order = ctx.decide(
+        b.op("le", v.size, a.size),
+        "a kernel is the shorter",
+        v.size.estimate() <= a.size.estimate(),
+    )
+    signal, kernel = (x.astype(dtype) for x in ((a, v) if is_in_order else (v, a)))
+    n, m = signal.size, kernel.size
+    centre = b.op("quot", m - int(is_in_order or not leans_right), 2)
+    spans = {"full": (ZERO, n + m - 1), "same": (centre, n), "valid": (m - 1, n - m + 1)}
+    skipped, count = spans[one_of(mode, "mode", spans)]
+    monoid = Monoid.of_ufunc(ctx, np.add, dtype)
+
+    def at(outer: Indices) -> Element:
+        def product(inner: Indices) -> list[Atom]:
+            k = Term(b, outer[0] + skipped - (m - 1) + inner[0])
+            inside = k.op("max", 0).op("min", n - 1).atom if mode != "valid" else k.atom
+            value = term(signal.at([inside]), kernel.at([m - 1 - inner[0]]))
+            return monoid.parts([value], None if mode == "valid" else (k >= 0) & (k < n))
+
+        return monoid.elements(monoid.fold([m], product))[0]
+
+    return materialise(ctx, Lazy(dtype, (count,), at))
+
+
+def convolve(ctx: Context, a: Any, v: Any, mode: Any = "full") -> Tensor:
+    return _convolution(ctx, _vector(ctx, a), _vector(ctx, v), mode)
+
+
+def correlate(ctx: Context, a: Any, v: Any, mode: Any = "valid") -> Tensor:
+    kernel = _vector(ctx, v)
+    mirrored = kernel.gathered(kernel.shape, lambda at: [kernel.size - 1 - at[0]])
+    mirrored = apply(ctx, np.conjugate, mirrored) if kernel.dtype.kind == "c" else mirrored
+    return _convolution(ctx, _vector(ctx, a), mirrored, mode, leans_right=True)
+
+
+def count_leading(ctx: Context, table: Lazy, holds: Callable[[Element], Term]) -> Term:
+    """For how many of a vector's first elements a test holds, if it fails for all the rest.
+    A binary search whose number of steps depends only on the length, so that lanes stay in step."""
+    b, size = ctx.b, Term(ctx.b, table.size)
+    steps = max(min(table.size.interval[1], 2**62), 0).bit_length()
+    if steps > 8 + table.size.estimate().bit_length():
+        bits = size.op("max", 1).cast(FLOAT64).bitcast(INT64)
+        trips = ((bits >> 52) - 1022).op("max", 0).op("min", 62) * (size > 0).cast(INT64)
+    else:
+        trips = (size > 0).cast(INT64) * steps
+
+    def halve(trip: Atom, found: Atom) -> list[Atom]:
+        candidate = size.like(found) + (size.like(1) << (trips - 1 - trip))
+        probe = (candidate.op("min", size) - 1).op("max", 0)
+        return [((candidate <= size) & holds(table.at([probe.atom]))).select(candidate, found).atom]
+
+    return size.like(b.loop(trips.atom, [ZERO], halve)[0]).op("max", 0).op("min", size)
+
+
+def _sorts_before(x: Term, y: Term) -> Term:
+    return (x < y) | is_nan(y) & ~is_nan(x)
+
+
+def _ranks(ctx: Context, a: Any, v: Any, is_right: bool, descends: Term | None = None) -> Lazy:
+    table, values = lazy(ctx, a), lazy(ctx, v)
+    dtype = np.result_type(table.dtype, values.dtype)
+    if table.ndim != 1 or dtype.kind == "c":
+        raise CompileError("searching compiles in a vector of real numbers")
+
+    def rank(x: Term) -> Term:
+        def holds(entry: Term) -> Term:
+            is_before = ~_sorts_before(x, entry) if is_right else _sorts_before(entry, x)
+            return is_before if descends is None else is_before ^ descends
+
+        return count_leading(ctx, table.astype(dtype), holds)
+
+    return Lazy(INT64, values.shape, values.astype(dtype).map(rank).at)
+
+
+def searchsorted(ctx: Context, a: Any, v: Any, side: Any = "left") -> Any:
+    return finish(ctx, _ranks(ctx, a, v, one_of(side, "side", ("left", "right")) == "right"))
+
+
+def require_sorted(ctx: Context, edges: Lazy, descends: Term | None = None) -> None:
+    with ctx.b.sweep([ctx.b.op("max", edges.size - 1, 0)]) as sweep:
+        low, high = edges.at(sweep.indices), edges.at([sweep.indices[0] + 1])
+        in_order = low <= high if descends is None else descends.select(high <= low, low <= high)
+        ctx.require(in_order.atom, "the bins are not in order")
+
+
+def digitize(ctx: Context, x: Any, bins: Any, right: Any = False) -> Any:
+    edges = _vector(ctx, bins)
+    descends = edges.at([edges.size - 1]) < edges.at([ZERO])
+    require_sorted(ctx, edges, descends)
+    return finish(ctx, _ranks(ctx, edges, x, not flag(ctx, right, "right"), descends))
+
+
+def interp(ctx: Context, x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any:
+    knots, values = _vector(ctx, xp).astype(FLOAT64), _vector(ctx, fp)
+    values = values.astype(np.result_type(values.dtype, FLOAT64))
+    require_same_shape(ctx, knots.shape, values.shape, "`xp` and `fp` differ in length")
+    last = knots.size - 1
+    below, above = (
+        values.at([end]) if given is None else convert(ctx, unwrap(ctx, given), values.dtype)
+        for given, end in ((left, ZERO), (right, last))
+    )
+
+    def formula(at: Term) -> Element:
+        passed = count_leading(ctx, knots, lambda knot: knot <= at)
+        ends = [(passed - 1).op("max", 0).atom], [passed.op("min", last).atom]
+        (x0, x1), (y0, y1) = map(knots.at, ends), map(values.at, ends)
+        slope = (y1 - y0) / (x1 - x0)
+        line = slope * (at - x0) + y0
+        line = select(is_nan(line), slope * (at - x1) + y1, line)  # Beside an infinite value.
+        line = select(at.eq(x0) | is_nan(line) & y0.eq(y1), y0, line)
+        inside = select(passed.eq(0), below, select((passed > last) & (at > x0), above, line))
+        return select(is_nan(at), y0.like(0) + at, inside)
+
+    points = lazy(ctx, x, FLOAT64)
+    return finish(ctx, Lazy(values.dtype, points.shape, points.map(formula).at))
+
+
+def cov(
+    ctx: Context, m: Any, y: Any = None, rowvar: Any = True, bias: Any = False, ddof: Any = None
+) -> Tensor:
+    rows = []
+    for data in (m,) if y is None else (m, y):
+        matrix = views.at_least(2)(ctx, data)
+        if matrix.ndim > 2:
+            raise WouldRaise("np.cov needs vectors or matrices")
+        is_by_rows = flag(ctx, rowvar, "rowvar") or lazy(ctx, data).ndim < 2
+        rows.append(matrix if is_by_rows else views.transpose(ctx, matrix))
+    samples = lazy(ctx, rows[0] if y is None else concatenate(ctx, rows))
+    samples = samples.astype(np.result_type(samples.dtype, FLOAT64))
+    centred = call_ufunc(np.subtract, ctx, samples, mean(ctx, samples, 1, keepdims=True))
+    lost = convert(ctx, int(not flag(ctx, bias, "bias")) if ddof is None else ddof, FLOAT64)
+    scale = 1 / (Term(ctx.b, samples.shape[1]).cast(FLOAT64) - lost).op("max", 0)
+    operands = [(lazy(ctx, centred), "ik"), (apply(ctx, np.conjugate, centred), "jk")]
+    return views.squeeze(ctx, contract(ctx, operands, "ij").map(lambda x: x * scale))
+
+
+def corrcoef(ctx: Context, x: Any, y: Any = None, rowvar: Any = True) -> Any:
+    covariance = cov(ctx, x, y, rowvar)
+    if not covariance.ndim:
+        return call_ufunc(np.divide, ctx, covariance, covariance)
+    spread = apply(ctx, np.sqrt, views.part_of(ctx, views.diagonal(ctx, covariance), 0))
+    limited = on_parts(lambda part: part.op("max", -1).op("min", 1))
+    formula = lambda c, row, column: limited(c / row / column)
+    operands = lazy(ctx, covariance), spread.with_axes([0, None]), spread
+    return finish(ctx, zipped(ctx, formula, covariance.dtype, *operands))
+
+
+FUNCTIONS = {
+    np.diff: diff,
+    np.gradient: gradient,
+    np.trapezoid: trapezoid,
+    np.convolve: convolve,
+    np.correlate: correlate,
+    np.searchsorted: searchsorted,
+    np.digitize: digitize,
+    np.interp: interp,
+    np.cov: cov,
+    np.corrcoef: corrcoef,
+}
