@@ -89,7 +89,7 @@ def compile_module(source: str, machine: str, expressions: tuple[str, ...] = ())
     """Compile for `machine`, such as `sm_90`. A `CompileError` quotes the first wrong line."""
     if "\0" in source:
         raise CompileError("CUDA source cannot contain a null character")
-    options = (f"--gpu-architecture={machine}", *OPTIONS)
+    options: tuple[str, ...] = (f"--gpu-architecture={machine}", *OPTIONS)
     if machine.startswith("sm_"):
         options += ("--ptxas-options=-v",)
         if version() >= (12, 9):  # Its own cache, when a driver is present, would lose the log.

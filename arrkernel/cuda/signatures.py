@@ -73,7 +73,8 @@ def _plain_name(symbol: str) -> str | None:
     if not symbol.startswith("_Z"):
         return symbol
     is_nested = symbol.startswith("_ZN")
-    rest, parts = symbol[3 if is_nested else 2 :], []
+    rest = symbol[3 if is_nested else 2 :]
+    parts: list[str] = []
     while (length := re.match(r"L?(\d+)", rest)) and (is_nested or not parts):
         end = length.end() + int(length[1])
         parts.append(rest[length.end() : end])

@@ -109,7 +109,7 @@ class CudaKernel:
                 f"{self.name} takes {len(parameters)} argument{'s' * (len(parameters) != 1)}"
                 f" ({wanted}), but got {len(arguments)}"
             )
-        values = []
+        values: list[Any] = []
         for number, (parameter, argument) in enumerate(zip(parameters, arguments), start=1):
             what = f"argument {number} of {self.name}"
             if parameter.is_pointer:

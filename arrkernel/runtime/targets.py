@@ -63,7 +63,7 @@ def _automatic() -> str:
 
 def device_for(target: str) -> "Device":
     """The one device of `cuda` or of `sim`, opened at first use."""
-    device = _devices.get(target)
+    device: Any = _devices.get(target)
     if device is None:
         with _opening:
             device = _devices[target] = _devices.get(target) or _open(target)
@@ -129,7 +129,10 @@ def synchronize() -> None:
 
 def is_foreign(value: object) -> bool:
     """Whether `value` is another library's GPU array."""
-    return not isinstance(value, DeviceArray) and hasattr(value, "__cuda_array_interface__")
+    try:
+        return not isinstance(value, DeviceArray) and hasattr(value, "__cuda_array_interface__")
+    except (RuntimeError, TypeError):  # PyTorch's refusal, for a tensor that needs gradients.
+        return False
 
 
 class Loan:

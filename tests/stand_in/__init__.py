@@ -69,7 +69,7 @@ def install(**properties):
 
 
 def interrupt_after(seconds):
-    """As Ctrl-C would. A real driver runs no Python, so the interrupt never lands in the stand-in."""
+    """As Ctrl-C would. A real driver runs no Python, so it must not land in the stand-in."""
 
     def interrupt(number, frame):
         while frame and frame.f_code.co_filename != driver.__file__:

@@ -44,6 +44,7 @@ class Buffer:
         "host",
         "is_on_device",
         "is_on_host",
+        "is_writeable",
         "memory",
         "name",
         "nbytes",
@@ -59,6 +60,7 @@ class Buffer:
         self.address = 0  # Until there is memory: how far past its start to begin.
         self.host: Any = None
         self.is_on_host = self.is_on_device = False
+        self.is_writeable = True
         self.home: str | None = None  # "host" or "device", if the memory is the caller's.
         # Where the caller's bytes are not all ours to write: the arrays that are.
         self.written_views: list[tuple[int, Layout]] | None = None
@@ -181,8 +183,10 @@ def admit(transport: Transport, arrivals: Sequence[Arrival]) -> list[Pointer]:
 
 
 def _lend_device_memory(buffer: Buffer, start: int, members: list[tuple[int, Arrival]]) -> None:
+    arrays: list[Any] = [each.array for _, each in members]
     buffer.home, buffer.is_on_device = "device", True
-    buffer.memory = members[0][1].array.owner or members[0][1].array  # type: ignore[union-attr]
+    buffer.memory = arrays[0].owner
+    buffer.is_writeable = any(array.writeable for array in arrays)
     buffer.address = start
 
 
@@ -223,7 +227,9 @@ def deliver(results: Sequence[tuple[Buffer, int, Layout]], keep: bool) -> list[A
         if buffer.home == "device" or (keep and buffer.home is None):
             address = buffer.for_reading() + at
             geometry = layout.shape, layout.dtype, layout.byte_strides
-            delivered.append(DeviceArray(transport.device, buffer.memory, address, *geometry))
+            there = DeviceArray(transport.device, buffer.memory, address, *geometry)
+            there.writeable = buffer.is_writeable
+            delivered.append(there)
         elif buffer.is_on_host or not buffer.is_on_device or buffer.home:
             delivered.append(buffer.host_array(at, layout))
         elif len(spans[buffer]) == 1 and (array := _dense_array(layout)) is not None:

@@ -78,12 +78,12 @@ class CpuCode:
     """Serial work, compiled by the CPU back end."""
 
     def __init__(self, program: Program) -> None:
-        from arrkernel.cpu.executable import compile_for_cpu
+        from arrkernel.cpu import compile_program
 
         self.params = program.params
         self._results = program.body.results
         self._written = written_params(program)
-        self._executable = compile_for_cpu(program)
+        self._executable = compile_program(program)
 
     def call(self, transport: Transport, arguments: Sequence[Any]) -> list[Any]:
         """An array comes as (buffer, offset, layout), and leaves as a buffer and an offset."""

@@ -23,7 +23,7 @@ Scratch = tuple[list[Allocation], list[int]]
 
 
 @cache
-def kept_scratch(device: Device) -> dict[object, Scratch]:
+def kept_scratch(device: object) -> dict[object, Scratch]:
     """By the key of the plan that it serves, oldest first."""
     return {}
 
