@@ -14,7 +14,7 @@ from arrkernel.errors import TargetError
 OLDEST_ARCHITECTURE = 75
 _NO_DEVICE = 100
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
-_POINTER_DEVICE_ORDINAL = 9
+_POINTER_IN_THIS_CONTEXT, _POINTER_DEVICE_ORDINAL = 3, 9
 
 
 class NoGpuError(TargetError):
@@ -96,10 +96,12 @@ def check_software(hardware: Hardware) -> None:
         ) from error
 
 
-def device_of(address: int) -> int | None:
-    """The number of the GPU whose memory holds `address`, if any does."""
-    ordinal = ctypes.c_int()
-    status = _driver_library().cuPointerGetAttribute(
-        ctypes.byref(ordinal), _POINTER_DEVICE_ORDINAL, ctypes.c_uint64(address)
+def is_usable(address: int) -> bool:
+    """Whether `address` is GPU 0's, and means the same to kernels of the current context."""
+    ask = _driver_library().cuPointerGetAttribute
+    given, here, ordinal = ctypes.c_uint64(address), ctypes.c_uint64(), ctypes.c_int()
+    return (
+        ask(ctypes.byref(here), _POINTER_IN_THIS_CONTEXT, given) == 0
+        and ask(ctypes.byref(ordinal), _POINTER_DEVICE_ORDINAL, given) == 0
+        and (here.value, ordinal.value) == (address, 0)
     )
-    return None if status else ordinal.value

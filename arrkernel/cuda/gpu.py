@@ -125,8 +125,11 @@ class Gpu:
                 raise TargetError(self.failure)
             if not self._depth:
                 self._context.push()
-        except BaseException:
+        except BaseException as error:
             self._lock.release()
+            if isinstance(error, driver.Error):
+                self.failure = f"the CUDA context is lost until Python restarts: {error}"
+                raise TargetError(self.failure) from None
             raise
         self._depth += 1
         return self
@@ -163,7 +166,7 @@ class Gpu:
 
     def owns(self, address: int) -> bool:
         with self:
-            return discovery.device_of(address) == 0
+            return discovery.is_usable(address)
 
     def allocate(self, nbytes: int) -> PooledAllocation:
         with self:

@@ -161,7 +161,8 @@ def borrow(foreign: Any) -> DeviceArray:
     if math.prod(shape) and not gpu.owns(int(address)):
         raise TargetError(
             f"this {kind} is not in the memory of GPU 0, the one that arrkernel uses."
-            " Set CUDA_VISIBLE_DEVICES to choose another."
+            " Set CUDA_VISIBLE_DEVICES to choose another. With PyCUDA, import"
+            " pycuda.autoprimaryctx, not pycuda.autoinit."
         )
     # We use the legacy default stream, 1. The per-thread default stream, 2, is in order with it.
     loan = Loan(foreign, stream not in (None, 1, 2))

@@ -261,8 +261,11 @@ class Driver:
         put(out, address)
 
     def cuPointerGetAttribute(self, out, attribute, address):
-        require(low(attribute) == 9 and self._is_allocated(address, 1))
-        put_int(out, 0)
+        require(low(attribute) in (3, 9) and self._is_allocated(address, 1))
+        if low(attribute) == 3:
+            put(out, address)
+        else:
+            put_int(out, 0)
 
     def _copy(self, move, address, host, count, stream):
         require(self._is_allocated(address, count))
