@@ -21,7 +21,7 @@ from arrkernel.library import (
     views,
 )
 from arrkernel.library.arguments import as_dtype, axis_of, describe, unwrap
-from arrkernel.library.context import Context, WouldRaise
+from arrkernel.library.context import Context, Functions, WouldRaise
 from arrkernel.library.elements import Complex, is_finite
 from arrkernel.library.lazy import lazy, tensor
 from arrkernel.library.numbers import convert, distribute, element_of, number, settle
@@ -206,7 +206,7 @@ def _about_types(function: Function) -> Function:
 
 _QUESTIONS = "dtype finfo iinfo result_type promote_types can_cast issubdtype isscalar"
 
-FUNCTIONS: dict[Any, Function] = {
+FUNCTIONS: Functions = {
     **{
         getattr(np, name): _about_types(getattr(np, name))
         for name in (*_QUESTIONS.split(), "iscomplexobj", "isrealobj")

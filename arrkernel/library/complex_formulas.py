@@ -202,7 +202,11 @@ def _whole_power(z: Complex, exponent: Term) -> Complex:
 
 
 def _reciprocal(z: Complex) -> Complex:
-    return select(z.eq(z.like(0)), z.like(complex(NAN, NAN)), z.like(1) / z)
+    is_wide = abs(z.imag) <= abs(z.real)
+    large, small = is_wide.select(z.real, z.imag), is_wide.select(z.imag, z.real)
+    ratio = small / large
+    scaled = Complex(is_wide.select(1, ratio), -is_wide.select(ratio, 1))
+    return scaled / (large + small * ratio)
 
 
 def _sign(z: Complex) -> Complex:

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from arrkernel.errors import CompileError
 from arrkernel.ir import FALSE, TRUE, Atom, Builder, Const
 from arrkernel.library.values import Buffer, Scalar
+
+# From a function of NumPy or Python to ours, which takes a context and then the same arguments.
+Functions = dict[Any, Callable[..., Any]]
 
 
 class WouldRaise(CompileError):
@@ -39,6 +43,12 @@ class Context:
         """Whether an integer follows from the region's arguments alone. The library does not
         speculate on those, so that a new value never recompiles."""
         return not atom.variables
+
+    def all_of(self, conditions: Iterable[Atom]) -> Atom:
+        return functools.reduce(functools.partial(self.b.op, "and"), [TRUE, *conditions])
+
+    def any_of(self, conditions: Iterable[Atom]) -> Atom:
+        return functools.reduce(functools.partial(self.b.op, "or"), [FALSE, *conditions])
 
     # Checks and speculation
 

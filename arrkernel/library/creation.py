@@ -24,7 +24,7 @@ from arrkernel.library.arguments import (
     to_index,
     unwrap,
 )
-from arrkernel.library.context import Context, WouldRaise
+from arrkernel.library.context import Context, Functions, WouldRaise
 from arrkernel.library.elements import Element, atoms, select
 from arrkernel.library.lazy import (
     Lazy,
@@ -280,7 +280,9 @@ def geomspace(ctx: Context, start: Any, stop: Any, num: Any = 50, endpoint: Any 
     )
     ctx.require(((first > 0) & (last > 0)).atom, "geomspace compiles for positive numbers")
     has_end = flag(ctx, endpoint, "endpoint")
-    logs, _ = evenly_spaced(ctx, *(number(x.op("log10")) for x in (first, last)), count, has_end)
+    logs, _ = evenly_spaced(
+        ctx, number(first.op("log10")), number(last.op("log10")), count, has_end
+    )
 
     def value(k: Term, exponent: Term) -> Term:
         inside = exponent.like(10).op("pow", exponent)
@@ -389,7 +391,7 @@ def _band(compare: str) -> Callable[..., Tensor]:
     return function
 
 
-FUNCTIONS: dict[Any, Callable[..., Any]] = {
+FUNCTIONS: Functions = {
     **{kind: partial(_scalar_type, dtype) for kind, dtype in NUMBERS.items() if kind is dtype.type},
     np.zeros: _constant(0),
     np.ones: _constant(1),

@@ -104,7 +104,7 @@ class Monoid:
             return parts
         return [where.select(part, other).atom for part, other in zip(parts, self.neutral)]
 
-    def each(self, work: Callable[..., Sequence[Atom]], *operands: Sequence[Atom]) -> list[Atom]:
+    def each(self, work: Callable[..., Sequence[Atom]], *operands: Sequence[Any]) -> list[Atom]:
         """`work(operator, its share of each operand)`, for each operator."""
         results: list[Atom] = []
         done = 0
@@ -186,7 +186,7 @@ class Reduction:
 
         def parts_at(inner: Indices) -> list[Atom]:
             at = replaced(indices, axes, inner)
-            return monoid.parts(values_at(at), self.where and self.where.at(at))
+            return monoid.parts(values_at(at), self.where.at(at) if self.where else None)
 
         return monoid.fold([self.source.shape[axis] for axis in axes], parts_at)
 
@@ -221,7 +221,11 @@ class Reduction:
             self.ctx.require(self.ctx.b.op("lt", 0, self.extent), reason)
             return values
         has_any = Reduction(self.ctx, self.source, self.axes, None, ()).fold(np.maximum, self.where)
-        checked = lambda value, is_there: self.ctx.require(is_there.atom, reason) or value
+
+        def checked(value: Element, is_there: Term) -> Element:
+            self.ctx.require(is_there.atom, reason)
+            return value
+
         return zipped(self.ctx, checked, values.dtype, values, has_any)
 
     def result(self, values: Lazy, out: Any = None) -> Any:

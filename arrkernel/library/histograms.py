@@ -12,7 +12,7 @@ from arrkernel.errors import CompileError
 from arrkernel.ir import FLOAT64, INT64, ONE, ZERO, Atom, Const, Term
 from arrkernel.library import indexing, reductions, selection
 from arrkernel.library.arguments import axis_of, flag, size_of, unwrap
-from arrkernel.library.context import Context, WouldRaise
+from arrkernel.library.context import Context, Functions, WouldRaise
 from arrkernel.library.creation import evenly_spaced, on_axis
 from arrkernel.library.elements import Element, cast, is_finite, select
 from arrkernel.library.folds import ASSOCIATIVE, Elements, Monoid
@@ -114,7 +114,7 @@ def _even_bins(
     count, ends = size_of(ctx, bins), _outer_edges(ctx, a, bounds, is_weak)
     ctx.require(ctx.b.op("lt", 0, count), "a histogram has no bins")
     dtype = promoted(ctx, *ends, a, 0.0)[0].dtype
-    edges = evenly_spaced(ctx, *ends, count + 1, endpoint=True)[0]
+    edges = evenly_spaced(ctx, ends[0], ends[1], count + 1, endpoint=True)[0]
     edges = edges.astype(dtype if is_weak else edges.dtype)
     with ctx.b.sweep([count]) as sweep:
         is_wide = edges.at(sweep.indices) < edges.at([sweep.indices[0] + 1])
@@ -168,13 +168,12 @@ def _count(
         raise CompileError("a histogram does not compile with boolean weights")
     result = _zeros(ctx, wide, [edges.size - 1 for edges, _ in axes])
     with points(ctx.b, sources[0].shape, sources[0].order) as at:
-        is_inside, place = counts.at(at), []
-        for source, (_, binner) in zip(sources, axes):
-            has_bin, k = binner(source.at(at))
-            is_inside, place = is_inside & has_bin, [*place, k.atom]
+        found = [binner(source.at(at)) for source, (_, binner) in zip(sources, axes)]
+        is_inside = ctx.all_of([counts.at(at).atom, *[has_bin.atom for has_bin, _ in found]])
+        place = [k.atom for _, k in found]
         weight = [cast(values.at(at), wide)]
         add = lambda: combine_into(ctx, [result], place, Monoid.sums(ctx, wide), weight)
-        ctx.b.branch(is_inside.atom, add)
+        ctx.b.branch(is_inside, add)
     return result if wide == values.dtype else materialise(ctx, lazy(ctx, result, values.dtype))
 
 
@@ -227,6 +226,8 @@ def histogram2d(
 
 # The methods of ufuncs
 
+_MODULAR = (np.add, np.multiply, np.bitwise_and, np.bitwise_or, np.bitwise_xor)
+
 
 def at(ufunc: np.ufunc, ctx: Context, a: Any, indices: Any, b: Any = None, /) -> None:
     if not isinstance(a, Tensor) or ufunc.nin != 2 or b is None:
@@ -236,11 +237,10 @@ def at(ufunc: np.ufunc, ctx: Context, a: Any, indices: Any, b: Any = None, /) ->
     if ufunc is np.subtract:
         ufunc, source = np.add, source.astype(dtype).map(lambda x: -x)
     # Rounding or wrapping each operand first, rather than each partial result, changes little.
-    is_same_kind = dtype.kind == a.dtype.kind or {dtype.kind, a.dtype.kind} == {"i", "u"}
-    is_ring = ufunc in (np.add, np.multiply, np.bitwise_and, np.bitwise_or, np.bitwise_xor)
-    if not (dtype == a.dtype or ((dtype.kind in "fc" or is_ring) and is_same_kind)):
-        if a.dtype.kind != "f" or dtype.kind != "f":
-            raise CompileError(f"np.{ufunc.__name__}.at needs values that {a.dtype} can hold")
+    only_rounds = dtype.kind == a.dtype.kind and dtype.kind in "fc"
+    only_wraps = ufunc in _MODULAR and {dtype.kind, a.dtype.kind} <= {"i", "u"}
+    if not (dtype == a.dtype or only_rounds or only_wraps):
+        raise CompileError(f"np.{ufunc.__name__}.at needs values that {a.dtype} can hold")
     monoid = Monoid.of_ufunc(ctx, ufunc, a.dtype) if ufunc in ASSOCIATIVE else None
     if monoid is None or any(len(operator.neutral) > 1 for operator in monoid.operators):
         raise CompileError(f"np.{ufunc.__name__}.at does not compile for {a.dtype}")
@@ -293,4 +293,4 @@ def reduceat(
     return result
 
 
-FUNCTIONS = {np.bincount: bincount, np.histogram: histogram, np.histogram2d: histogram2d}
+FUNCTIONS: Functions = {np.bincount: bincount, np.histogram: histogram, np.histogram2d: histogram2d}

@@ -13,7 +13,7 @@ from arrkernel.errors import CompileError
 from arrkernel.ir import BOOL, INT64, ONE, ZERO, Atom, Term
 from arrkernel.library import selection, views
 from arrkernel.library.arguments import axis_of, describe, is_integer, one_of
-from arrkernel.library.context import Context, WouldRaise
+from arrkernel.library.context import Context, Functions, WouldRaise
 from arrkernel.library.elements import Element
 from arrkernel.library.lazy import (
     Lazy,
@@ -325,7 +325,7 @@ def fill_diagonal(ctx: Context, a: Any, val: Any) -> None:
     return assign(ctx, diagonal, values.gathered(diagonal.shape, cycle))
 
 
-FUNCTIONS = {
+FUNCTIONS: Functions = {
     np.nonzero: nonzero,
     np.flatnonzero: flatnonzero,
     np.argwhere: argwhere,

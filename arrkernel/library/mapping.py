@@ -16,7 +16,7 @@ from arrkernel import ir
 from arrkernel.errors import CompileError
 from arrkernel.ir import BOOL, FLOAT64, ZERO, Atom, Var
 from arrkernel.library import combinators
-from arrkernel.library.context import Context, WouldRaise
+from arrkernel.library.context import Context, Functions, WouldRaise
 from arrkernel.library.lazy import Lazy, lazy, require_same_shape, uniform
 from arrkernel.library.memory import allocate, points, store
 from arrkernel.library.numbers import convert, dtype_of
@@ -31,9 +31,8 @@ class _Body:
         self.ctx, self.count, self.statements = ctx, count, statements
         self.index = ctx.b.counter(count)
         self.before: list[ir.Stmt] = []
-        self.witnesses: list[
-            tuple[Atom, str]
-        ] = []  # Each must hold for some row, or a guess fails.
+        # Each of these must hold for some row, or its guess is wrong.
+        self.witnesses: list[tuple[Atom, str | None]] = []
 
     def collect(self, value: Any) -> Tensor:
         """Store this row's value into a new result."""
@@ -65,22 +64,24 @@ class _Body:
             raise WouldRaise("map's function returns None")
         if not isinstance(value, Either):
             return lazy(self.ctx, value)
-        b, choices = self.ctx.b, list(value.choices)
-        while True:
-            dtype = np.result_type(*[dtype_of(one) for _, one in choices])
-            widest = [choice for choice in choices if dtype_of(choice[1]) == dtype]
-            if len(widest) == len(choices):
-                break
-            widest = widest or choices[:1]
-            occurs = ir.FALSE
-            for condition, _ in widest:
-                occurs = b.op("or", occurs, condition)
-            if guess := self.ctx.guess(f"map's results are {dtype}"):
-                self.witnesses.append((occurs, guess))
-                break
-            self.ctx.require(b.op("not", occurs), "the dtype of map's results depends on the data")
-            choices = [choice for choice in choices if choice not in widest]
-        return uniform(convert(self.ctx, Either(tuple(choices)), dtype, wraps=True))
+        b = self.ctx.b
+        occurs: dict[np.dtype, Atom] = {}
+        for condition, one in value.choices:
+            occurs[dtype_of(one)] = b.op("or", condition, occurs.get(dtype_of(one), ir.FALSE))
+        guesses = {dtype: self.ctx.guess(f"some of map's results are {dtype}") for dtype in occurs}
+        present = [dtype for dtype in occurs if guesses[dtype]] or [*occurs]
+        common = np.result_type(*present)
+        for dtype, condition in occurs.items():
+            others = [other for other in present if other != dtype]
+            if np.result_type(dtype, common) != common:
+                self.ctx.require(b.op("not", condition), "the dtype of map's results varies")
+            elif (
+                dtype in present
+                and len(occurs) > 1
+                and (not others or np.result_type(*others) != common)
+            ):
+                self.witnesses.append((condition, guesses[dtype]))
+        return uniform(convert(self.ctx, value, common, wraps=True))
 
 
 def _is_safe_anywhere(statement: ir.Stmt) -> bool:
@@ -131,14 +132,12 @@ def _refuse_shared_results(
 ) -> None:
     """Results are stacked after the last call, so one that a later call changes would differ."""
     aliases = ir.Aliases(block)
+    inside = set(block.bound_in_body())
     for value in values:
-        if isinstance(value, Tensor) and aliases.closure([value.buffer.array]) - set(
-            block.bound_in_body()
-        ):
-            if not (any(value is row for row in rows) and writes == {value.buffer.array}):
-                raise CompileError(
-                    "map's function writes outside itself and returns a view; copy it"
-                )
+        if not isinstance(value, Tensor) or aliases.closure([value.buffer.array]) <= inside:
+            continue
+        if not (any(value is row for row in rows) and writes == {value.buffer.array}):
+            raise CompileError("map's function writes outside itself and returns a view; copy it")
 
 
-FUNCTIONS = {combinators.map: map_rows}
+FUNCTIONS: Functions = {combinators.map: map_rows}

@@ -15,7 +15,7 @@ from arrkernel.errors import CompileError
 from arrkernel.ir import FLOAT64, INT64, Term
 from arrkernel.library import complex_formulas, real_formulas
 from arrkernel.library.arguments import describe, is_integer, to_index, unwrap
-from arrkernel.library.context import Context, WouldRaise
+from arrkernel.library.context import Context, Functions, WouldRaise
 from arrkernel.library.elements import Complex, Element, is_finite, is_inf, is_nan
 from arrkernel.library.numbers import choices_of, convert, distribute, dtype_of
 from arrkernel.library.python_numbers import python_number, unary
@@ -163,15 +163,12 @@ def _rect(size: Term, angle: Term) -> Complex:
 
 
 _REAL, _COMPLEX = real_formulas.FORMULAS, complex_formulas.FORMULAS
-_NUMPY_NAMES = {
-    name: "arc" + name[1:] for name in ["asin", "acos", "atan", "asinh", "acosh", "atanh"]
-}
-_ELEMENTARY = ["sqrt", "exp", "log", "log10", "sin", "cos", "tan", "sinh", "cosh", "tanh"] + [
-    *_NUMPY_NAMES
-]
+_ANGULAR = ("sin", "cos", "tan", "sinh", "cosh", "tanh")
+_NUMPY_NAMES = {f"a{name}": f"arc{name}" for name in _ANGULAR}
+_ELEMENTARY = ("sqrt", "exp", "log", "log10", *_ANGULAR, *_NUMPY_NAMES)
 _OVERFLOWING = ("exp2", "expm1", "sinh", "cosh", "gamma", "lgamma", "fmod")
 
-FUNCTIONS: dict[Any, Callable[..., Any]] = {
+FUNCTIONS: Functions = {
     **{getattr(math, name): _checked(_op(name)) for name in _OVERFLOWING},
     **{getattr(math, name): _total(_op(name)) for name in ("tanh", "cbrt", "erf", "erfc")},
     **{getattr(math, name): _total(_op(name)) for name in ("copysign", "nextafter")},

@@ -6,7 +6,6 @@ An operation on an `Either` runs once for each choice. Choices of one dtype, lik
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -103,7 +102,7 @@ def each_choice(ctx: Context, work: Callable[..., Any], operands: Sequence[Any])
     results, failure = [], None
     for combination in itertools.product(*map(choices_of, operands)):
         conditions, values = zip(*combination)
-        condition = functools.reduce(functools.partial(ctx.b.op, "and"), conditions)
+        condition = ctx.all_of(conditions)
         if ctx.b.decided(condition) == FALSE:
             continue
         try:
@@ -170,7 +169,7 @@ def settle(ctx: Context, value: Any, by: Callable[[Any], Any] = type_of) -> Any:
     for choice in sorted(value.choices, key=lambda choice: type_of(choice[1]) in PYTHON_NUMBERS):
         groups.setdefault((by(choice[1]), dtype_of(choice[1])), []).append(choice)
     for group in groups.values():
-        holds = functools.reduce(functools.partial(ctx.b.op, "or"), [when for when, _ in group])
+        holds = ctx.any_of(when for when, _ in group)
         first = group[0][1]
         if len(groups) == 1 or ctx.speculate(holds, f"a number is a {type_of(first).__name__}"):
             options = [(when, element_of(ctx, one)) for when, one in group]

@@ -13,7 +13,7 @@ from arrkernel.errors import CompileError
 from arrkernel.ir import BOOL, FALSE, TRUE, ZERO, Atom, Const, Term
 from arrkernel.library import products, python_numbers, real_formulas, reductions
 from arrkernel.library.arguments import describe, fixed_int
-from arrkernel.library.context import Context, WouldRaise
+from arrkernel.library.context import Context, Functions, WouldRaise
 from arrkernel.library.elements import cast
 from arrkernel.library.memory import load
 from arrkernel.library.numbers import convert, distribute, number
@@ -84,10 +84,10 @@ def _on_numbers(ctx: Context, function: Operator, left: Any, right: Any) -> Any:
         right = Scalar(float, right.parts) if isinstance(right, Scalar) else float(right)
     if _is_python(left) and _is_python(right):
         return python_numbers.binary(ctx, function, left, right)
-    if function is operator.pow and type(right) is float and right == 0.5:
-        if issubclass(type_of(left), np.floating):  # Unlike arrays, scalars take no shortcut.
-            base = Term(ctx.b, left.parts[0])
-            return number(real_formulas.power(base, base.like(0.5)))
+    is_root = function is operator.pow and type(right) is float and right == 0.5
+    if is_root and issubclass(type_of(left), np.floating):  # Unlike arrays, scalars call pow.
+        base = Term(ctx.b, left.parts[0])
+        return number(real_formulas.power(base, base.like(0.5)))
     return call_ufunc(_BINARY[function], ctx, left, right)
 
 
@@ -131,7 +131,7 @@ def _are_equal(ctx: Context, left: Any, right: Any) -> Atom:
         if isinstance(left, list) != isinstance(right, list) or len(left) != len(right):
             return FALSE
         items = [truth(ctx, binary(operator.eq, ctx, x, y)) for x, y in zip(left, right)]
-        return functools.reduce(functools.partial(ctx.b.op, "and"), items, TRUE)
+        return ctx.all_of(items)
     if any(isinstance(value, (str, tuple, list, type(None))) for value in (left, right)):
         return FALSE
     raise CompileError(f"comparing a {describe(left)} with a {describe(right)} does not compile")
@@ -186,7 +186,7 @@ def contains(ctx: Context, container: Any, value: Any, /) -> Any:
         found = (is_within & (at - start).op("rem", step).eq(0)).atom
     elif isinstance(container, (tuple, list, set, frozenset)) and is_number(value):
         matches = [truth(ctx, binary(operator.eq, ctx, item, value)) for item in container]
-        found = functools.reduce(functools.partial(ctx.b.op, "or"), matches, FALSE)
+        found = ctx.any_of(matches)
     else:
         raise CompileError(f"looking for a {describe(value)} in a {describe(container)}")
     return scalar(bool, [found])
@@ -200,7 +200,7 @@ def _matmul_in_place(ctx: Context, left: Any, right: Any, /) -> Any:
     return products.matmul(ctx, left, right, out=left)
 
 
-FUNCTIONS: dict[Any, Operator] = {
+FUNCTIONS: Functions = {
     **{function: functools.partial(binary, function) for function in _BINARY},
     **{function: functools.partial(unary, function) for function in _UNARY},
     **{

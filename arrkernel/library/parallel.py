@@ -3,7 +3,7 @@ definitions in `combinators` then run, and say what is wrong."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from arrkernel.errors import CompileError
 from arrkernel.ir import INT64, ZERO, Atom
 from arrkernel.library import combinators
 from arrkernel.library.arguments import axis_of, size_of, unwrap
-from arrkernel.library.context import Context, WouldRaise
+from arrkernel.library.context import Context, Functions, WouldRaise
 from arrkernel.library.elements import atoms, cast
 from arrkernel.library.folds import Elements, Monoid, Reduction, scan_along
 from arrkernel.library.histograms import combine_into
@@ -227,7 +227,7 @@ def segmented_scan(ctx: Context, op: Any, offsets: Any, xs: Any) -> Any:
     return operands.pack(results)
 
 
-FUNCTIONS: dict[Any, Callable[..., Any]] = {
+FUNCTIONS: Functions = {
     combinators.reduce: reduce,
     combinators.scan: scan,
     combinators.hist: hist,

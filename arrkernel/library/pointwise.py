@@ -14,7 +14,7 @@ from arrkernel.errors import CompileError
 from arrkernel.ir import BOOL, FLOAT64, INT64, Term
 from arrkernel.library import indexing, reductions, views
 from arrkernel.library.arguments import MISSING, fixed_int, flag, one_of, shape_of
-from arrkernel.library.context import Context, WouldRaise
+from arrkernel.library.context import Context, Functions, WouldRaise
 from arrkernel.library.elements import (
     Complex,
     Element,
@@ -282,7 +282,7 @@ def ravel_multi_index(ctx: Context, multi_index: Any, dims: Any) -> Any:
     return finish(ctx, zipped(ctx, formula, INT64, *arrays))
 
 
-FUNCTIONS: dict[Any, Callable[..., Any]] = {
+FUNCTIONS: Functions = {
     np.where: where,
     np.select: select_first,
     np.clip: clip,

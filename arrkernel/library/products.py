@@ -18,11 +18,10 @@ from arrkernel.library.arguments import (
     as_dtype,
     axes_of,
     fixed,
-    fixed_size,
     several,
     supported,
 )
-from arrkernel.library.context import Context, WouldRaise
+from arrkernel.library.context import Context, Functions, WouldRaise
 from arrkernel.library.elements import Complex, Element, constant
 from arrkernel.library.folds import Monoid
 from arrkernel.library.lazy import (
@@ -189,9 +188,9 @@ def cross(
 ) -> Tensor:
     axisa, axisb, axisc = (axisa, axisb, axisc) if axis is None else (axis,) * 3
     left, right = views.moveaxis(ctx, a, axisa, -1), views.moveaxis(ctx, b, axisb, -1)
-    lengths = {fixed_size(ctx, x.shape[-1], "the length of a vector") for x in (left, right)}
-    if lengths != {3}:
-        raise CompileError("np.cross compiles for vectors of three elements")
+    for length in (left.shape[-1], right.shape[-1]):
+        if not ctx.speculate(ctx.b.op("eq", length, 3), "a cross product is of three elements"):
+            raise CompileError("np.cross compiles for vectors of three elements")
     dtype = supported(np.result_type(left.dtype, right.dtype))
     if dtype == BOOL:
         raise WouldRaise("booleans cannot be subtracted")
@@ -290,7 +289,7 @@ def einsum(
     return deliver(ctx, contract(ctx, factors, kept, used), out)
 
 
-FUNCTIONS = {
+FUNCTIONS: Functions = {
     np.matmul: matmul,
     np.linalg.matmul: matmul,
     np.dot: dot,

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from arrkernel.errors import CompileError
-from arrkernel.ir import FALSE, FLOAT64, INT64, TRUE, ZERO, Term
+from arrkernel.ir import FLOAT64, INT64, ZERO, Term
 from arrkernel.library import pointwise, python_numbers, reductions
 from arrkernel.library.arguments import MISSING, describe, fixed_int
-from arrkernel.library.context import Context, WouldRaise
+from arrkernel.library.context import Context, Functions, WouldRaise
 from arrkernel.library.elements import Complex, is_finite, is_nan
 from arrkernel.library.lazy import lazy
 from arrkernel.library.math_module import as_element, to_int
@@ -96,8 +96,7 @@ def _quantifier(op: str) -> Callable[..., Any]:
             flags = [truth(ctx, (reductions.any_ if op == "or" else reductions.all_)(ctx, array))]
         else:
             flags = [truth(ctx, value) for value in unpack(ctx, values)]
-        neutral = FALSE if op == "or" else TRUE
-        return scalar(bool, [functools.reduce(functools.partial(ctx.b.op, op), flags, neutral)])
+        return scalar(bool, [ctx.any_of(flags) if op == "or" else ctx.all_of(flags)])
 
     return function
 
@@ -148,7 +147,7 @@ def _complex(ctx: Context, real: Any = 0, imag: Any = MISSING) -> Any:
     return python_number(Complex(as_element(ctx, real), as_element(ctx, imag)))
 
 
-FUNCTIONS: dict[Any, Callable[..., Any]] = {
+FUNCTIONS: Functions = {
     bool: lambda ctx, value=False, /: scalar(bool, [truth(ctx, value)]),
     int: to_int("trunc"),
     float: lambda ctx, value=0.0, /: python_number(as_element(ctx, value, FLOAT64)),

@@ -17,7 +17,7 @@ from arrkernel.ir import FLOAT64, INT64, Atom, Term
 from arrkernel.ir.algebra import fits
 from arrkernel.ir.values import multiply_intervals
 from arrkernel.library import complex_formulas, real_formulas
-from arrkernel.library.context import Context, WouldRaise
+from arrkernel.library.context import Context, Functions, WouldRaise
 from arrkernel.library.elements import Complex, Element, is_finite, is_inf, known
 from arrkernel.library.numbers import convert, number
 from arrkernel.library.values import PYTHON_NUMBERS, type_of
@@ -274,14 +274,16 @@ def _plain(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda ctx, x, y: function(x, y)
 
 
-_RING = {function: _plain(function) for function in (operator.add, operator.sub, operator.mul)}
-_LOGIC = {function: _plain(function) for function in _BITWISE}
-_FLOORED = {
+_RING: Functions = {
+    function: _plain(function) for function in (operator.add, operator.sub, operator.mul)
+}
+_LOGIC: Functions = {function: _plain(function) for function in _BITWISE}
+_FLOORED: Functions = {
     operator.floordiv: lambda ctx, x, y: _divmod(ctx, x, y)[0],
     operator.mod: lambda ctx, x, y: real_formulas.floor_divmod(x, _nonzero(ctx, y))[1],
     divmod: _divmod,
 }
-_FORMULAS: dict[type, dict[Any, Callable[..., Any]]] = {
+_FORMULAS: dict[type, Functions] = {
     bool: _LOGIC,
     int: {
         **_LOGIC,

@@ -63,9 +63,9 @@ def floor_divmod(x: Term, y: Term) -> tuple[Term, Term]:
     if x.dtype.kind == "f":
         return _float_divmod(x, y)
     divisor, is_non_negative = known(y), known(x >= 0)
-    if divisor and divisor > 0 and divisor.bit_count() == 1:
-        if not (is_non_negative and x.dtype == INT64):  # An index stays a plain quotient.
-            return x >> (divisor.bit_length() - 1), x & (divisor - 1)
+    is_index = is_non_negative and x.dtype == INT64  # Which stays a plain quotient.
+    if divisor and divisor > 0 and divisor.bit_count() == 1 and not is_index:
+        return x >> (divisor.bit_length() - 1), x & (divisor - 1)
     quotient, remainder = _truncated_division(x, y)
     if is_non_negative and known(y >= 0):
         return quotient, remainder

@@ -29,9 +29,9 @@ from arrkernel.library.arguments import (
     supported,
     to_index,
 )
-from arrkernel.library.context import Context, WouldRaise
+from arrkernel.library.context import Context, Functions, WouldRaise
 from arrkernel.library.creation import banded, full
-from arrkernel.library.elements import Element, cast, constant, select
+from arrkernel.library.elements import Element, cast, constant, known, select
 from arrkernel.library.lazy import (
     Lazy,
     assign,
@@ -192,14 +192,15 @@ def roll(ctx: Context, a: Any, shift: Any, axis: Any = None) -> Tensor:
         raise WouldRaise("the shifts and the axes differ in number")
     rolled = lazy(ctx, a)
     for k in range(count):
-        along, amount = axes[k % len(axes)], Term(ctx.b, shifts[k % len(shifts)])
-        size = a.shape[along]
-        if not (ctx.b.facts.at_most(-size, amount.atom) and ctx.b.facts.at_most(amount.atom, size)):
-            amount = floor_divmod(amount, amount.like(size).op("max", 1))[1]
-        rolled = _along(
-            ctx, rolled, along, size, lambda k, by=amount, n=size: _wrap_once(k - by, n)
-        )
+        rolled = _rolled(ctx, rolled, axes[k % len(axes)], Term(ctx.b, shifts[k % len(shifts)]))
     return materialise(ctx, rolled)
+
+
+def _rolled(ctx: Context, a: Lazy, axis: int, shift: Term) -> Lazy:
+    size = a.shape[axis]
+    if not known((shift >= -size) & (shift <= size)):
+        shift = floor_divmod(shift, shift.like(size).op("max", 1))[1]
+    return _along(ctx, a, axis, size, lambda k: _wrap_once(k - shift, size))
 
 
 def _wrap_once(k: Term, size: Atom) -> Atom:
@@ -319,7 +320,7 @@ def diag(ctx: Context, v: Any, k: Any = 0) -> Tensor:
     return result
 
 
-def _triangle(test: Callable[[Term, Atom], Term]) -> Callable[..., Tensor]:
+def _triangle(test: Callable[..., Term]) -> Callable[..., Tensor]:
     def function(ctx: Context, m: Any, k: Any = 0) -> Tensor:
         a, offset = lazy(ctx, m), to_index(ctx, k)
         if not a.ndim:
@@ -333,7 +334,7 @@ def _triangle(test: Callable[[Term, Atom], Term]) -> Callable[..., Tensor]:
     return function
 
 
-def _triangle_indices(test: Callable[[Term, Atom], Term]) -> Callable[..., Any]:
+def _triangle_indices(test: Callable[..., Term]) -> Callable[..., Any]:
     def function(ctx: Context, n: Any, k: Any = 0, m: Any = None) -> Any:
         sizes, offset = (size_of(ctx, n), size_of(ctx, n if m is None else m)), to_index(ctx, k)
         return indexing.nonzero(ctx, banded(ctx, *sizes, lambda above: test(above, offset)))
@@ -345,7 +346,7 @@ def diag_indices(ctx: Context, n: Any, ndim: Any = 2) -> tuple[Tensor, ...]:
     return (materialise(ctx, counting(ctx, size_of(ctx, n))),) * fixed_int(ctx, ndim, "`ndim`")
 
 
-FUNCTIONS: dict[Any, Callable[..., Any]] = {
+FUNCTIONS: Functions = {
     np.concatenate: concatenate,
     np.stack: stack,
     np.vstack: _stack_along(0, 2),

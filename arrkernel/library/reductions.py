@@ -15,7 +15,7 @@ from arrkernel.ir import BOOL, INT32, INT64, ONE, ZERO, Atom, Term
 from arrkernel.ir.values import full_range
 from arrkernel.library import views
 from arrkernel.library.arguments import MISSING, as_dtype, axis_of, flag, supported, unwrap
-from arrkernel.library.context import Context, WouldRaise
+from arrkernel.library.context import Context, Functions, WouldRaise
 from arrkernel.library.elements import (
     Element,
     atoms,
@@ -252,7 +252,7 @@ def _skipping_nan(ufunc: np.ufunc) -> Callable[..., Any]:
     return function
 
 
-FUNCTIONS: dict[Any, Callable[..., Any]] = {
+FUNCTIONS: Functions = {
     np.sum: total,
     np.prod: _with_dtype(np.multiply),
     np.max: largest,

@@ -13,7 +13,7 @@ from arrkernel.errors import CompileError
 from arrkernel.ir import Atom, Const
 from arrkernel.library import creation, indexing, rearranging, views
 from arrkernel.library.arguments import describe, fixed, fixed_size, is_integer, to_index
-from arrkernel.library.context import Context, WouldRaise
+from arrkernel.library.context import Context, Functions, WouldRaise
 from arrkernel.library.lazy import lazy
 from arrkernel.library.memory import load
 from arrkernel.library.numbers import either, number
@@ -132,7 +132,7 @@ def setitem(ctx: Context, value: Any, key: Any, new: Any, /) -> None:
     indexing.setitem(ctx, value, key, new)
 
 
-FUNCTIONS = {
+FUNCTIONS: Functions = {
     operator.getitem: getitem,
     operator.setitem: setitem,
     operator.index: lambda ctx, value, /: python_int(to_index(ctx, value)),

@@ -20,7 +20,7 @@ from arrkernel.library.arguments import (
     supported,
     unwrap,
 )
-from arrkernel.library.context import Context, WouldRaise
+from arrkernel.library.context import Context, Functions, WouldRaise
 from arrkernel.library.elements import Element, is_nan, on_parts, select
 from arrkernel.library.folds import Monoid
 from arrkernel.library.lazy import (
@@ -287,7 +287,7 @@ def corrcoef(ctx: Context, x: Any, y: Any = None, rowvar: Any = True) -> Any:
     return finish(ctx, zipped(ctx, formula, covariance.dtype, *operands))
 
 
-FUNCTIONS = {
+FUNCTIONS: Functions = {
     np.diff: diff,
     np.gradient: gradient,
     np.trapezoid: trapezoid,

@@ -12,7 +12,7 @@ import numpy as np
 from arrkernel.errors import CompileError
 from arrkernel.ir import BOOL, FLOAT64, Term
 from arrkernel.library.arguments import as_dtype, axes_of, fixed, flag
-from arrkernel.library.context import Context, WouldRaise
+from arrkernel.library.context import Context, Functions, WouldRaise
 from arrkernel.library.elements import Complex, Element, cast, is_nan
 from arrkernel.library.folds import Monoid, Reduction
 from arrkernel.library.lazy import (
@@ -239,7 +239,7 @@ def vector_norm(
     return over.result(_vector_norm(over, fixed(ctx, ord, "a norm's order")))
 
 
-FUNCTIONS = {
+FUNCTIONS: Functions = {
     np.mean: mean,
     np.nanmean: _mean(skips_nan=True),
     np.var: _variance(skips_nan=False, takes_root=False),

@@ -37,7 +37,7 @@ from arrkernel.library.values import NUMBERS, Method, is_number
 
 Function = Callable[..., Any]
 
-TOPICS: Mapping[str, Mapping[Any, Function]] = {
+TOPICS: Mapping[str, Functions] = {
     "Ufuncs": ufuncs.FUNCTIONS,
     "Other element-wise functions": pointwise.FUNCTIONS,
     "Creation and conversion": creation.FUNCTIONS,
@@ -82,7 +82,10 @@ def _implementation(function: Any) -> Function | None:
         method = UFUNC_METHODS.get(function.__name__) if ufunc in ufuncs.FUNCTIONS else None
         return method and functools.partial(method, ufunc)
     if inspect.isfunction(function):
+        # A public wrapper names its plain function, and a gradient brings its own rule.
         function = getattr(function, "__arrkernel_plain__", function)
+        if compiled := getattr(function, "__arrkernel_compiled__", None):
+            return compiled
     try:
         return _FUNCTIONS.get(function)
     except TypeError:  # It cannot be hashed.

@@ -12,7 +12,7 @@ from arrkernel.errors import CompileError
 from arrkernel.ir import BOOL, INT64
 from arrkernel.library import complex_formulas, real_formulas
 from arrkernel.library.arguments import as_dtype, flag, one_of, supported
-from arrkernel.library.context import Context, WouldRaise
+from arrkernel.library.context import Context, Functions, WouldRaise
 from arrkernel.library.elements import Element, constant
 from arrkernel.library.lazy import (
     Lazy,
@@ -257,4 +257,4 @@ def zero(ctx: Context, dtype: np.dtype = INT64) -> Lazy:
     return uniform(constant(ctx.b, 0, dtype))
 
 
-FUNCTIONS = {ufunc: partial(call_ufunc, ufunc) for ufunc in UFUNCS}
+FUNCTIONS: Functions = {ufunc: partial(call_ufunc, ufunc) for ufunc in UFUNCS}

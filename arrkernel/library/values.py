@@ -22,7 +22,7 @@ from arrkernel import ir
 from arrkernel.ir import ONE, ZERO, Atom, Builder, Const
 
 COMPLEX64, COMPLEX128 = np.dtype(np.complex64), np.dtype(np.complex128)
-DTYPES = ir.DTYPES | {COMPLEX64, COMPLEX128}
+DTYPES: frozenset[np.dtype] = ir.DTYPES | {COMPLEX64, COMPLEX128}
 PYTHON_NUMBERS: Mapping[type, np.dtype] = {
     bool: ir.BOOL,
     int: ir.INT64,

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -23,7 +24,7 @@ from arrkernel.library.arguments import (
     shape_of,
     to_index,
 )
-from arrkernel.library.context import Context, WouldRaise
+from arrkernel.library.context import Context, Functions, WouldRaise
 from arrkernel.library.elements import constant
 from arrkernel.library.lazy import (
     broadcast_shapes,
@@ -40,7 +41,9 @@ from arrkernel.library.values import Merged, Tensor, is_number, real_dtype
 Step = Mapping[int, Atom]
 
 
-def derive(a: Tensor, shape: Sequence[Atom], steps: Sequence[Step], start: Step = {}) -> Tensor:
+def derive(
+    a: Tensor, shape: Sequence[Atom], steps: Sequence[Step], start: Step | None = None
+) -> Tensor:
     """The one way to make a view: it starts at `start` in `a`, and a step along its axis `k`
     moves `steps[k][axis]` along each axis of `a`."""
 
@@ -52,7 +55,7 @@ def derive(a: Tensor, shape: Sequence[Atom], steps: Sequence[Step], start: Step 
                 moves[frame_axis] = moves[frame_axis] + move if frame_axis in moves else move
         return moves
 
-    moved = in_frame(start)
+    moved = in_frame(start or {})
     first = tuple(at + moved[axis] if axis in moved else at for axis, at in enumerate(a.start))
     return replace(a, shape=tuple(shape), start=first, steps=tuple(map(in_frame, steps)))
 
@@ -101,15 +104,20 @@ def is_contiguous(ctx: Context, a: Tensor, order: str = "C") -> bool:
     return a.size == 0 or _lie_evenly(ctx, [*sizes, ONE], [*strides, unit])
 
 
-def _matching_groups(old: Sequence[Atom], new: Sequence[Atom]) -> list[tuple[list[int], list[int]]]:
-    """The shortest runs of old and of new axes that visibly hold the same number of elements."""
+def _matching_groups(
+    old: Sequence[Atom], new: Sequence[Atom], are_equal: Callable[[Atom, Atom, str], bool]
+) -> list[tuple[list[int], list[int]]]:
+    """The shortest runs of old and of new axes that hold the same number of elements."""
     sources, targets = ([k for k, size in enumerate(shape) if size != 1] for shape in (old, new))
     groups = []
     while sources or targets:
-        sizes = {ir.product(old[k] for k in sources[:n]): n for n in range(len(sources), 0, -1)}
-        runs = ((ir.product(new[k] for k in targets[:n]), n) for n in range(1, len(targets) + 1))
-        everything = len(sources), len(targets)
-        taken, made = next(((sizes[size], n) for size, n in runs if size in sizes), everything)
+        for taken, made in itertools.product(range(1, len(sources)), range(1, len(targets))):
+            sizes = ir.product(old[k] for k in sources[:taken])
+            claim = f"axes {sources[:taken]} become axes {targets[:made]}"
+            if are_equal(sizes, ir.product(new[k] for k in targets[:made]), claim):
+                break
+        else:
+            taken, made = len(sources), len(targets)
         groups.append((sources[:taken], targets[:made]))
         sources, targets = sources[taken:], targets[made:]
     return groups
@@ -119,7 +127,16 @@ def reshaped(ctx: Context, a: Tensor, shape: Sequence[Atom]) -> Tensor:
     """In C order, to a shape of the same size: a view where NumPy makes one, and else a copy."""
     if a.size == 0:
         return derive(a, shape, [{}] * len(shape))
-    groups = _matching_groups(a.shape, shape)
+    is_dense = a.strides == ir.dense_strides(a.shape)  # Then any grouping gives a view.
+
+    def are_equal(first: Atom, second: Atom, claim: str) -> bool:
+        if first == second or is_dense:
+            return first == second
+        return ctx.decide(
+            ctx.b.op("eq", first, second), claim, first.estimate() == second.estimate()
+        )
+
+    groups = _matching_groups(a.shape, shape, are_equal)
     merges = [old for old, _ in groups if len(old) > 1]
     for old in merges:
         if not _lie_evenly(ctx, [a.shape[k] for k in old], [a.strides[k] for k in old]):
@@ -343,7 +360,7 @@ def part_of(ctx: Context, a: Tensor, part: int) -> Tensor:
     return replace(zeros, writeable=False)
 
 
-FUNCTIONS = {
+FUNCTIONS: Functions = {
     np.reshape: reshape,
     np.ravel: ravel,
     np.transpose: transpose,
