@@ -11,8 +11,6 @@ from arrkernel.errors import CompileError, KernelFault, TargetError
 if TYPE_CHECKING:
     from arrkernel.api import *  # noqa: F403
 
-__version__ = "0.1.0"
-
 # fmt: off
 __all__ = [  # noqa: F405, RUF022
     "jit", "last_run", "to_device", "synchronize", "cuda_kernel",
@@ -24,6 +22,10 @@ __all__ = [  # noqa: F405, RUF022
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        from importlib.metadata import version
+
+        return version(__name__)
     if name not in __all__:
         raise AttributeError(f"module 'arrkernel' has no attribute {name!r}")
     from arrkernel import api

@@ -5,6 +5,7 @@ straight to the machine code, and leaves behind only the means to make its repor
 cannot be compiled whole is opened, and runs like a cell.
 """
 
+import contextlib
 import functools
 import time
 import types
@@ -12,10 +13,13 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from arrkernel import ir
-from arrkernel.errors import Span, TargetError
+from arrkernel.errors import CompileError, Span, TargetError
 from arrkernel.frontend.interface import MISS, History, Specialisation
 from arrkernel.frontend.specialise import specialise_call
+from arrkernel.library.context import WouldRaise
 from arrkernel.runtime import regions
 from arrkernel.runtime.driver import run_block
 from arrkernel.runtime.opening import opened
@@ -23,10 +27,18 @@ from arrkernel.runtime.options import Options
 from arrkernel.runtime.report import Report
 from arrkernel.runtime.runs import Run, current, error_settings, latest, span_at
 from arrkernel.runtime.steps import Refusal
-from arrkernel.runtime.variants import Declined, Variant, WrongGuess, compiling, python_instead
+from arrkernel.runtime.variants import (
+    Declined,
+    Replay,
+    Variant,
+    WrongGuess,
+    compiling,
+    python_instead,
+)
 
 Function = Callable[..., Any]
 _MOST_SHORTCUTS = 4
+_MOST_WRAPPERS = 16
 
 
 class Dispatcher:
@@ -81,7 +93,7 @@ class Dispatcher:
                         self._add_shortcut(variant, run)
                         return result
                     continue
-                return python_instead(result, run, lambda: function(*args, **kwargs))
+                return self._declined(result, run, lambda: function(*args, **kwargs))
             found: Variant | Refusal | None
             if is_fresh:
                 found = Refusal("its inputs changed while it was being compiled")
@@ -127,6 +139,9 @@ class Dispatcher:
             shortcut = (entry, variant.reporter(run, compiled), variant)
             self._shortcuts = (shortcut, *self._shortcuts[: _MOST_SHORTCUTS - 1])
 
+    def _declined(self, declined: Declined, run: Run, python: Callable[[], Any]) -> Any:
+        return python_instead(declined, run, python)
+
     def _call_in_python(
         self,
         refusal: Refusal,
@@ -146,10 +161,31 @@ class Dispatcher:
         return result
 
 
-def dispatcher_for(options: Options, functions: Iterable[Any]) -> Dispatcher:
+class _OnlyCompiled(Dispatcher):
+    """For code that has no meaning in Python to fall back on."""
+
+    def call_in(
+        self, run: Run, function: Function, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> Any:
+        with np.errstate(all="ignore") if run.traps_float_errors() else contextlib.nullcontext():
+            return super().call_in(run, function, args, kwargs)
+
+    def _declined(self, declined: Declined, run: Run, python: Callable[[], Any]) -> Any:
+        kind = WouldRaise if isinstance(declined, Replay) else CompileError
+        raise kind(str(declined.reason), declined.span)
+
+    def _call_in_python(self, refusal: Refusal, *rest: Any) -> Any:  # type: ignore[override]
+        raise (WouldRaise if refusal.raises else CompileError)(refusal.reason, refusal.span)
+
+
+def dispatcher_for(
+    options: Options, functions: Iterable[Any], kind: type[Dispatcher] = Dispatcher
+) -> Dispatcher:
     """Functions are told apart by their code, so a lambda made afresh at each call still hits."""
-    codes = [code for function in functions for code in _codes_of(function)]
-    return _dispatcher(options, tuple(map(id, codes)), _Unkeyed(codes))
+    codes = _Unkeyed()
+    for function in functions:
+        _add_codes(function, codes)
+    return _dispatcher(kind, options, tuple(map(id, codes)), codes)
 
 
 class _Unkeyed(list[types.CodeType]):
@@ -160,32 +196,44 @@ class _Unkeyed(list[types.CodeType]):
 
 
 @functools.lru_cache(maxsize=256)
-def _dispatcher(options: Options, identities: tuple[int, ...], codes: _Unkeyed) -> Dispatcher:
-    return Dispatcher(options, codes)
+def _dispatcher(
+    kind: type[Dispatcher], options: Options, identities: tuple[int, ...], codes: _Unkeyed
+) -> Dispatcher:
+    return kind(options, codes)
 
 
-def _codes_of(function: Any) -> list[types.CodeType]:
+def _add_codes(function: Any, codes: list[types.CodeType]) -> None:
     """From the outermost wrapper in. Anything that is not a function has none."""
-    codes: list[types.CodeType] = []
-    while callable(function) and len(codes) < 8:
+    while callable(function) and len(codes) < _MOST_WRAPPERS:
         if isinstance(function, types.FunctionType):
             codes.append(function.__code__)
         if isinstance(function, types.MethodType):
             function = function.__func__
         elif isinstance(function, functools.partial):
-            function = function.func
+            _add_codes(function.func, codes)
+            function = function.args and function.args[0]
         else:
             function = getattr(function, "__dict__", {}).get("__wrapped__")
-    return codes
 
 
 _DEFAULT_OPTIONS = Options()
 
 
-def call_compiled(function: Function, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+def call_compiled(
+    function: Function,
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    kind: type[Dispatcher] = Dispatcher,
+) -> Any:
     """Call one of our own functions, such as `map`. Within a run, this joins it, on its target."""
-    dispatcher = dispatcher_for(_DEFAULT_OPTIONS, (function, *args[:1]))
+    dispatcher = dispatcher_for(_DEFAULT_OPTIONS, (function, *args[:1]), kind)
     run = current.run
-    if run is None:
+    if run is None or run.is_twin:
         return dispatcher.call(function, args, kwargs)
     return dispatcher.call_in(run, function, args, kwargs)
+
+
+def call_only_compiled(function: Function, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    """Like `call_compiled`, but `function` itself is never called. Raises `WouldRaise` where Python
+    would most likely have raised, and else `CompileError`."""
+    return call_compiled(function, args, kwargs, _OnlyCompiled)

@@ -9,8 +9,9 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, Generic, ParamSpec, TypeVar
 
+from arrkernel.frontend.source import is_installed
 from arrkernel.runtime.calls import dispatcher_for
-from arrkernel.runtime.opening import is_installed, referents
+from arrkernel.runtime.opening import referents
 from arrkernel.runtime.options import Options
 from arrkernel.runtime.tracebacks import hide_our_frames
 
@@ -101,6 +102,6 @@ def _sources_in_memory(function: Any) -> dict[str, list[str]]:
         if isinstance(value, types.FunctionType) and value.__module__ == "__main__":
             file = value.__code__.co_filename
             sources[file] = linecache.getlines(file)
-        if isinstance(value, types.FunctionType) and not is_installed(value.__code__.co_filename):
+        if isinstance(value, types.FunctionType) and not is_installed(value.__code__):
             pending += referents(value)
     return {file: lines for file, lines in sources.items() if lines}

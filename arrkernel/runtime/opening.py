@@ -2,14 +2,12 @@
 
 import contextlib
 import functools
-import os
-import site
-import sysconfig
 import types
 from collections.abc import Callable
 from typing import Any
 
 from arrkernel.errors import Span
+from arrkernel.frontend.source import is_installed
 from arrkernel.runtime.frames import Frame, FunctionFrame, FunctionPlan, plan_of
 from arrkernel.runtime.runs import Run
 from arrkernel.runtime.steps import Step
@@ -32,9 +30,7 @@ def opened(
     Installed packages count as the user's only if compiling was `asked` for."""
     if isinstance(callee, types.FunctionType):
         code = callee.__code__
-        is_foreign = code.co_filename.startswith(PACKAGE) or (
-            not asked and is_installed(code.co_filename)
-        )
+        is_foreign = code.co_filename.startswith(PACKAGE) or (not asked and is_installed(code))
         plan = None if is_foreign else plan_of(code)
         if not isinstance(plan, FunctionPlan):
             return None
@@ -82,16 +78,6 @@ def _call(
         run.call_depth -= 1
         run.repeating -= repeats
     return frame.returned
-
-
-def is_installed(file: str) -> bool:
-    return file.startswith(_installed_roots())
-
-
-@functools.cache
-def _installed_roots() -> tuple[str, ...]:
-    roots = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
-    return (*(root + os.sep for root in roots), "<frozen ")
 
 
 def referents(function: types.FunctionType) -> list[Any]:

@@ -6,21 +6,22 @@ from typing import Any
 
 from arrkernel import cpu, ir
 from arrkernel.cpu import threads
+from arrkernel.frontend.interface import Specialisation
 from arrkernel.library.device_array import on_host
 from arrkernel.lower.executable import Copy, Executable, Launch
 from arrkernel.optimise import Optimised, optimise
 from arrkernel.runtime.options import INTERPRETER, is_verifying
 
-FIRST_STAGE = "front end"
 
-
-def optimised(program: ir.Program, target: str, fuse: bool) -> Optimised:
+def optimised(specialisation: Specialisation, target: str, fuse: bool) -> Optimised:
     """Every stage of a program, the front end's own first."""
+    program = specialisation.program
+    first = "differentiate" if getattr(specialisation, "differentiated", False) else "front end"
     if target == "cpu":
         result = optimise(program, fuse, is_verifying(), rows_to_fill=2 * threads.count())
     else:
         result = optimise(program, fuse, is_verifying())
-    result.stages = {FIRST_STAGE: program, **result.stages}
+    result.stages = {first: program, **result.stages}
     return result
 
 

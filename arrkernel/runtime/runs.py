@@ -123,8 +123,7 @@ class Run:
     def found_bug(self, span: Span, error: Exception) -> str:
         """Tell the user of a failure in the compiler itself. Returns a reason to fall back."""
         import traceback
-
-        import arrkernel
+        from importlib.metadata import version
 
         place = traceback.extract_tb(error.__traceback__)[-1]
         file = place.filename.rpartition("arrkernel")[2].lstrip("/\\")
@@ -132,7 +131,7 @@ class Run:
         if self.options.strict or is_verifying():
             raise self._refusal(CompilerBug(reason, span)) from error
         notice = (
-            f"arrkernel {arrkernel.__version__} met {reason}, so line {self._line_of(span)} and its"
+            f"arrkernel {version('arrkernel')} met {reason}, so line {self._line_of(span)} and its"
             " region ran as Python. The results are right. Please report this message, the code,"
             " and the shapes and dtypes of its arrays; in a strict run it has a full traceback."
         )

@@ -3,9 +3,8 @@
 import os
 from types import CodeType, TracebackType
 
-import arrkernel
-
-PACKAGE = os.path.dirname(arrkernel.__file__) + os.sep
+PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_GENERATED = "<arrkernel "
 _SHELL = " (shell)"
 
 
@@ -20,7 +19,7 @@ def hide_our_frames(error: BaseException, *folders: str) -> None:
     entry = error.__traceback__
     while entry is not None:
         code = entry.tb_frame.f_code
-        if not code.co_filename.startswith((PACKAGE, *folders)):
+        if not code.co_filename.startswith((PACKAGE, _GENERATED, *folders)):
             if kept and _stands_around(kept[-1].tb_frame.f_code, code):
                 kept.pop()
             kept.append(entry)

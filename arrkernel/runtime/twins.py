@@ -19,9 +19,10 @@ import numpy as np
 from arrkernel import ir
 from arrkernel.frontend.interface import MISS, RETURNED, UNBOUND
 from arrkernel.frontend.names import usage_of_block
+from arrkernel.frontend.source import is_installed
 from arrkernel.library.device_array import DeviceArray
 from arrkernel.runtime.frames import Frame, Signal
-from arrkernel.runtime.opening import is_installed, referents
+from arrkernel.runtime.opening import referents
 from arrkernel.runtime.regions import Stretch
 from arrkernel.runtime.runs import Mismatch, Run
 
@@ -160,7 +161,7 @@ def _holders_in(roots: Iterable[Any]) -> Iterator[Any]:
             if len(value) <= _LONGEST_SEARCHED:
                 pending += value.values() if isinstance(value, dict) else value
         elif isinstance(value, types.FunctionType):
-            if not is_installed(value.__code__.co_filename):
+            if not is_installed(value.__code__):
                 yield from [value.__globals__, *(value.__closure__ or ())]
                 pending += referents(value)
         elif isinstance(value, types.MethodType):

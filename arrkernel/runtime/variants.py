@@ -147,7 +147,7 @@ class Variant:
     def stages(self, target: str, fuse: bool) -> Optimised:
         key = (target == "cpu", fuse)
         if key not in self._stages:
-            self._stages[key] = pipeline.optimised(self.specialisation.program, target, fuse)
+            self._stages[key] = pipeline.optimised(self.specialisation, target, fuse)
         return self._stages[key]
 
     def _launch(self, *arguments: Any) -> tuple[Any, ...]:
@@ -175,7 +175,11 @@ class Variant:
                 run.report.regions[:] = [region for region in run.report.regions if region.calls]
                 raise WrongGuess from None
             raise Replay(check.reason, check.span or self.span) from None
-        if isinstance(error, MemoryError | TargetError) or not compiled.can_be_undone:
+        if isinstance(error, TargetError) or not compiled.can_be_undone:
+            return
+        if isinstance(error, MemoryError):
+            if run.target == "cpu":  # Python gets as far as it can, and binds what comes before.
+                raise Replay(str(error), self.work_span) from None
             return
         if isinstance(error, CompileError):
             raise Declined(error.reason, error.span or self.work_span) from None

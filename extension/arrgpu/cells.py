@@ -6,6 +6,7 @@ import re
 import sys
 from typing import Any
 
+from arrkernel.frontend.fragments import ANNOTATIONS_FLAG
 from arrkernel.frontend.syntax import at, call, load
 from arrkernel.runtime.cells import Cell
 
@@ -30,11 +31,11 @@ def _prepared(
     # IPython drops blank lines at the top, and we count lines as the user sees them.
     source = "\n" * blank.count("\n") + shell.transform_cell(plain[len(blank) :])
     file = shell.compile.cache(source, _prompt_number(shell), text)
-    tree = shell.transform_ast(shell.compile.ast_parse(source, file))
+    tree = shell.transform_ast(ast.parse(source, file))
     mode = shell.ast_node_interactivity
     tree.body = _displaying(tree.body, mode)
     is_silent = mode == "none" or shell.displayhook.semicolon_at_end_of_expression(source)
-    flags = shell.compile.flags & ~ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+    flags = shell.compile.flags & ANNOTATIONS_FLAG
     return Cell(source, file, tree, flags, outputs), bool(is_silent)
 
 

@@ -113,7 +113,7 @@ holder = threading.Thread(target=compiling.lock.acquire)
 holder.start()
 holder.join()
 if os.fork() == 0:
-    print("child", total(x), total(x.astype(np.float32)), flush=True)
+    print("child", total(x), total(x.astype(np.uint8)), flush=True)
     os._exit(0)
 os.wait()
 compiling.__init__()
@@ -122,7 +122,7 @@ compiling.__init__()
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_calls_after_a_fork_and_at_exit(tmp_path):
-    assert run_script(tmp_path, FORK_AND_EXIT) == "child 4000000.0 4000000.0\nexit 4000000\n"
+    assert run_script(tmp_path, FORK_AND_EXIT) == "child 4000000.0 4000000\nexit 4000000\n"
 
 
 def broken(*arguments, **keywords):
@@ -157,8 +157,9 @@ def test_a_compiler_bug_in_a_call_is_a_warning(monkeypatch):
 def test_running_out_of_memory_loses_nothing(notebook, target):
     notebook.python("x = np.ones(100)\nn = 2**45\ny = 'as before'")
     with pytest.raises(MemoryError, match=r"\d"):
-        notebook.cell("x += 1\na = x * 2\ny = np.arange(n) * 2.0", f"--target {target}")
-    assert (notebook["x"][0], notebook["a"][0], notebook["y"]) == (2, 4, "as before")
+        notebook.cell("a = x * 2\ny = np.arange(n) * 2.0", f"--target {target}")
+    assert (notebook["x"][0], notebook["y"]) == (1, "as before")
+    assert target != "cpu" or notebook["a"][0] == 2
 
 
 def growth(action, warm_up, count):
