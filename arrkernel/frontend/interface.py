@@ -62,6 +62,7 @@ class Specialisation:
     link: Callable[[Callable[..., tuple[Any, ...]]], Callable[..., Any]]
     source: str  # Of the entry.
     on_device: bool = False  # Whether an input is a device array.
+    differentiated: bool = False  # Whether the program holds a derivative.
 
 
 class Unsupported(CompileError):

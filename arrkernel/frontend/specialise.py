@@ -1,20 +1,115 @@
 """The two ways into the partial evaluator."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
-from arrkernel.frontend.interface import History, Region, Specialisation, Unsupported
+from arrkernel import ir
+from arrkernel.errors import CompileError
+from arrkernel.frontend.branches import branch
+from arrkernel.frontend.evaluator import Evaluator
+from arrkernel.frontend.guards import Guards
+from arrkernel.frontend.interface import RETURNED, History, Region, Specialisation, Unsupported
+from arrkernel.frontend.outputs import Outputs
+from arrkernel.frontend.state import FINISHED, JUMPS, RESULT, Frame, Live
+from arrkernel.frontend.templates import narrow
+from arrkernel.library.device_array import DeviceArray
 
 
 def specialise_region(
     region: Region, namespace: dict[str, Any], values: Sequence[Any], history: History
 ) -> Specialisation:
     """Compile a region for this namespace and these values of its locals."""
-    raise Unsupported("the evaluator is not written yet")
+    variables = [f"a{number}" for number in range(len(region.locals))]
+    with _evaluation(["namespace", *variables], history) as ev:
+        live = ev.inputs.namespace(namespace, "namespace")
+        names = frozenset(region.locals)
+        frame = ev.frame = ev.root = Frame(names, live, region.file, region.lines, region.caller)
+        ev.wanted = None if region.wanted is None else region.wanted | {RETURNED}
+        for name, value, variable in zip(region.locals, values, variables, strict=True):
+            ev.inputs.arguments[frame, name] = value, variable
+        ev.run(region.body)
+        if RETURNED in names:
+            with ev.executing(region.body[-1]):
+                result = lambda: ev.write(RETURNED, ev.state.get((frame, RESULT)))
+                branch(ev, ev.flag(FINISHED), result)
+        return _finish(ev, region.name, region, lambda outputs: f"({', '.join([*variables, ''])})")
 
 
 def specialise_call(
     function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], history: History
 ) -> Specialisation:
     """Compile a whole call. Its entry is `entry(function, args, kwargs)`, and returns the result."""
-    raise Unsupported("the evaluator is not written yet")
+    name = getattr(function, "__name__", "call")
+    name = name if name.isidentifier() else "function"
+    with _evaluation(["function", "args", "kwargs"], history) as ev:
+        ev.frame = Frame((), Live({}, "", ""), "", ())
+        callee = ev.inputs.load(function, "function", name)
+        variables = ev.guards.unpack("args", len(args))
+        labels = _parameter_names(function, len(args))
+        positional = [*map(ev.inputs.load, args, variables, labels)]
+        result = ev.invoke(callee, positional, ev.inputs.keywords(kwargs, "kwargs", ""))
+        return _finish(ev, name, None, lambda outputs: outputs.code(narrow(ev, result)))
+
+
+def _parameter_names(function: Any, count: int) -> list[str]:
+    code = getattr(getattr(function, "__ark_function__", function), "__code__", None)
+    names = code.co_varnames[hasattr(function, "__self__") : code.co_argcount] if code else ()
+    return [names[k] if k < len(names) else f"argument{k}" for k in range(count)]
+
+
+@contextmanager
+def _evaluation(parameters: Sequence[str], history: History) -> Iterator[Evaluator]:
+    ev = Evaluator(Guards(parameters), history)
+    try:
+        yield ev
+    except CompileError as error:
+        failure = error if isinstance(error, Unsupported) else Unsupported(error.reason, error.span)
+        failure.raises = ev.would_raise(error)
+        ev.inputs.layouts.guard_flags(written=set())
+        failure.applies = ev.guards.predicate()
+        raise failure from None
+    finally:
+        ev.inputs.release()
+
+
+def _finish(
+    ev: Evaluator, name: str, region: Region | None, returned: Callable[[Outputs], str]
+) -> Specialisation:
+    outputs = Outputs(ev, ev.b.finish())
+    places = [
+        place
+        for place in ev.state.assigned
+        if (isinstance(place[0], Live) or (place[0] is ev.root and place[1] not in JUMPS))
+        and place not in ev.unwanted
+    ]
+    stores = []
+    for place in places:
+        with _blaming(ev, ev.binders.get(place), region):
+            stores += outputs.store(place, narrow(ev, ev.state.get(place)))
+    ending = [*stores, f"return {returned(outputs)}"]
+    ev.inputs.guard_distinct(places)
+
+    body, layouts = ev.b.finish(list(outputs.results)), ev.inputs.layouts
+    parameters = {
+        param: code for param, code in ev.inputs.parameters().items() if param in body.free
+    }
+    program = ir.Program(name, tuple(parameters), body)
+    written = ir.written_params(program)
+    with _blaming(ev, None, region):
+        program = replace(program, overlaps=layouts.guard_overlaps(program, written))
+    layouts.guard_flags(written)
+    source = ev.guards.source(outputs.lines(list(parameters.values()), ending))
+    on_device = any(type(each.value) is DeviceArray for each in layouts.inputs)
+    return Specialisation(program, ev.guards.linker(source), source, on_device, ev.differentiated)
+
+
+@contextmanager
+def _blaming(ev: Evaluator, statement: Any, region: Region | None) -> Iterator[None]:
+    """A failure after the last statement is laid at a region's statement."""
+    if region is None:
+        yield
+        return
+    with ev.within(statement or region.body[-1]):
+        yield

@@ -1,0 +1,362 @@
+"""The partial evaluator: it runs Python's syntax on compile-time values, and emits IR for the rest.
+
+This class holds what one evaluation knows, and reads and writes variables. The meaning of syntax
+is in `statements` and `expressions`, and that of operations on numbers and arrays in the library.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from arrkernel import ir, library
+from arrkernel.errors import CompileError, Span
+from arrkernel.frontend import calls, expressions, limits, objects, statements
+from arrkernel.frontend.branches import distribute, select
+from arrkernel.frontend.guards import Guards
+from arrkernel.frontend.inputs import Inputs
+from arrkernel.frontend.interface import UNBOUND, History, Unsupported
+from arrkernel.frontend.state import JUMPS, ORIGINAL, Frame, Live, Place, State, now
+from arrkernel.frontend.templates import choices_of, narrow, without
+from arrkernel.frontend.values import Choice, Closure, Lost, NeedsCarrying, Stale, map_leaves
+from arrkernel.ir import Atom
+from arrkernel.library import Either, Scalar, Tensor, WouldRaise
+
+Made = TypeVar("Made")
+
+
+class Evaluator(library.Context):
+    frame: Frame
+
+    def __init__(self, guards: Guards, history: History) -> None:
+        super().__init__(ir.Builder(), history.wrong_guesses)
+        self.guards = guards
+        self.inputs = Inputs(self.b, guards, history)
+        self.state = State()
+        self.root: Frame | None = None  # The region's frame. A whole call has none.
+        self.wanted: frozenset[str] | None = None
+        self.unwanted: set[Place] = set()
+        self.binders: dict[Place, ast.AST] = {}  # The outermost statement that last set a place.
+        self.call_depth = 0
+        self.differentiated = False
+        self.failed_unrollings = 0
+        self.joined: set[Tensor] = set()  # Arrays whose identity only a run can tell.
+        self.pointers: dict[Hashable, Tensor] = {}  # The tensor for each array that a join made.
+        self.widened: dict[Either, Any] = {}  # See `templates.Numbers`.
+        self.sources: dict[Any, Sequence[Any]] = {}  # What a joined scalar may have been.
+        self.counters: set[ir.Var] = set()  # Carried ints that move by small steps.
+        self.loop_findings: dict[Hashable, Any] = {}
+        self._owned: dict[int, tuple[Any, int, Any]] = {}  # By id: an object, when and where made.
+        self._captured: set[str] = set()
+        self._statement: ast.AST | None = None
+        self._nesting = 0
+        self._steps = 0
+
+    # Syntax
+
+    def evaluate(self, node: ast.expr) -> Any:
+        try:
+            return expressions.evaluate(self, node)
+        except (CompileError, RecursionError) as error:
+            raise self._blame(error, node) from None
+
+    def condition(self, node: ast.expr) -> Atom:
+        with self.within(node):
+            return expressions.condition(self, node)
+
+    def run(self, block: Sequence[ast.stmt], afresh: bool = False) -> None:
+        if afresh:
+            self.clear_jumps()
+        statements.run_block(self, block)
+
+    def bind(self, target: ast.expr, value: Any) -> None:
+        statements.bind(self, target, value)
+
+    def invoke(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        return calls.call(self, function, args, kwargs)
+
+    def apply(
+        self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        """Call one of the library's functions."""
+        names = list(kwargs or ())
+        values = objects.for_library(self, [*args, *(kwargs or {}).values()])
+
+        def emit(*chosen: Any) -> Any:
+            chosen = objects.for_library(self, chosen)
+            named = dict(zip(names, chosen[len(args) :]))
+            return library.call(self, function, chosen[: len(args)], named)
+
+        return distribute(self, values, emit)
+
+    def given(self, value: Any, action: Callable[[Any], Any]) -> Any:
+        """`action(value)`, once for each thing that the value may be."""
+        return select(self, choices_of(narrow(self, value)), action)
+
+    # What the library asks for
+
+    def call(
+        self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        mark, began = self.state.mark, now()
+        result = self.invoke(function, args, kwargs or {})
+        if any(holder.serial < began for holder, _ in self.state.assigned_since(mark)):
+            raise CompileError("a function that is mapped or differentiated sets an outer variable")
+        return result
+
+    def flatten(self, value: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
+        """The leaves of nested tuples, lists and dicts, and how to nest others in the same way."""
+        nested = objects.opened(self, value)
+        return objects.tree_leaves(nested), lambda new: objects.refill(self, nested, iter(new))
+
+    def constant(self, value: Scalar, purpose: str) -> Any:
+        parts = [self.inputs.fix(part) for part in value.parts]
+        if any(part is None for part in parts):
+            return super().constant(value, purpose)
+        known = [ir.Const(part, part.dtype) for part in parts]
+        if value.dtype == ir.INT64:
+            self.b.assume(self.b.op("eq", value.parts[0], known[0]))
+        return library.scalar(value.type, known)
+
+    def is_fixed(self, atom: Atom) -> bool:
+        return self.inputs.is_fixed(atom)
+
+    def known(self, value: Any, purpose: str) -> Any:
+        """A value with every number in it made constant."""
+
+        def fixed(leaf: Any) -> Any:
+            if isinstance(leaf, Scalar):
+                return self.constant(leaf, purpose)
+            if isinstance(leaf, library.Symbolic):
+                raise CompileError(f"{purpose} must be a constant")
+            return leaf
+
+        return map_leaves(fixed, value)
+
+    # Variables
+
+    def lookup(self, name: str) -> Any:
+        place = self.frame.place(name)
+        is_global = place[0] is self.frame.namespace
+        if is_global and not self.is_assigned(place) and self.inputs.original(place) is UNBOUND:
+            value = self.inputs.builtin(name)
+            if value is UNBOUND:
+                raise WouldRaise(f"the name {name} is not defined")
+            return value
+        return self.read(place)
+
+    def read(self, place: Place) -> Any:
+        value = narrow(self, self.state.get(place))
+        if isinstance(value, Choice):
+            value = self._likely_assigned(place, value)
+        is_bound, value = without(self, self._resolve(place, value), [UNBOUND])
+        self.require(is_bound, f"{place[1]} has no value")
+        if isinstance(value, Lost):
+            raise objects.refusal(value)
+        return value
+
+    def read_possibly_unbound(self, place: Place) -> Any:
+        return self._resolve(place, narrow(self, self.state.get(place)))
+
+    def _likely_assigned(self, place: Place, value: Choice) -> Any:
+        """What an earlier run left in a variable is seldom meant to be read, so guess it is not."""
+        is_assigned, assigned = without(self, value, [ORIGINAL])
+        if assigned is value or type(self.inputs.peek(place)) in library.NUMBERS:
+            return value
+        return assigned if self.speculate(is_assigned, f"{place[1]} has been assigned") else value
+
+    def _resolve(self, place: Place, value: Any) -> Any:
+        options = [option for _, option in choices_of(value)]
+        for option in options:
+            if isinstance(option, Stale):
+                raise NeedsCarrying(option)
+        if not any(option is ORIGINAL for option in options):
+            return value
+        original = self.inputs.original(place)
+        return self.given(value, lambda option: original if option is ORIGINAL else option)
+
+    def current(self, place: Place) -> Any:
+        """What a place holds, without reading anything new from outside."""
+        value = self.state.get(place)
+        return self.inputs.originals.get(place, value) if value is ORIGINAL else value
+
+    def is_assigned(self, place: Place) -> bool:
+        return place in self.state.assigned
+
+    def assign(self, place: Place, value: Any) -> None:
+        self.state.set(place, value)
+        if self._statement and place[1] not in JUMPS:
+            self.binders.setdefault(place, self._statement)
+
+    def write(self, name: str, value: Any) -> None:
+        place = self.frame.place(name)
+        holder, root = place[0], self.root
+        if root and name in root.names and (name in self._captured or place[1] != name):
+            if holder is root or isinstance(holder, Live):
+                raise CompileError(f"{name} is shared with a function defined earlier")
+        if root and (holder is root or holder is root.namespace):
+            is_wanted = self.wanted is None or name in self.wanted or self.call_depth > 0
+            if is_wanted and isinstance(value, Closure):
+                raise CompileError("a function that is used later is defined by Python")
+            if is_wanted:
+                self.unwanted.discard(place)
+            elif place not in self.binders:
+                self.unwanted.add(place)
+            if self._statement:
+                self.binders[place] = self._statement
+        _name(value, name)
+        self.assign(place, value)
+
+    def cell(self, function: Live, position: int, name: str) -> Live:
+        """A cell of a live closure. It may be where the region's own local of that name lives."""
+        if self.root and name in self.root.names:
+            self._captured.add(name)
+            if self.is_assigned((self.root, name)):
+                raise CompileError(f"{name} is shared with a function defined earlier")
+        code = f"{function.variable}.__closure__[{position}]"
+        return self.inputs.load(function.value.__closure__[position], code, name)
+
+    # Jumps
+
+    def flag(self, name: str) -> Atom:
+        value = self.state.get((self.frame, name))
+        if type(value) is bool:
+            return ir.TRUE if value else ir.FALSE
+        return self.b.decided(value.parts[0])
+
+    def set_flag(self, name: str, holds: Atom) -> None:
+        self.state.set((self.frame, name), library.scalar(bool, [holds]))
+
+    def clear_jumps(self) -> None:
+        self.state.update({(self.frame, name): value for name, value in JUMPS.items()})
+
+    # Lists, dicts and iterators that the region makes. They change only at compile time.
+
+    def own(self, made: Made) -> Made:
+        self._owned[id(made)] = made, now(), self.b.statements
+        return made
+
+    def made_before(self, value: Any, moment: int) -> bool:
+        return id(value) in self._owned and self._owned[id(value)][1] < moment
+
+    def mutable(self, container: Any) -> Any:
+        if isinstance(container, Live):
+            raise objects.refusal(container, "changing")
+        if self._owned.get(id(container), [None])[-1] is not self.b.statements:
+            kind = type(container).__name__
+            raise CompileError(f"changing a {kind} in a loop or a branch does not compile")
+        if len(container) >= limits.ITEMS:
+            raise CompileError(f"there are over {limits.ITEMS} items here; use an array")
+        return container
+
+    def use_up(self, iterator: Any) -> None:
+        if self._owned.pop(id(iterator), [None])[-1] is not self.b.statements:
+            raise CompileError("an iterator that is used twice, or later, does not compile")
+
+    # Blocks, frames and blame
+
+    @property
+    def is_outermost(self) -> bool:
+        """Whether this is a whole call whose function has yet to be entered."""
+        return self.root is None and self.call_depth == 0
+
+    def splice(self, emitted: Sequence[ir.Stmt]) -> None:
+        for statement in emitted:
+            self.b.adopt(statement)
+
+    @contextmanager
+    def nested(self) -> Iterator[list[ir.Stmt]]:
+        if self._nesting >= limits.NESTING:
+            raise CompileError(f"loops and branches nest over {limits.NESTING} deep")
+        self._nesting += 1
+        try:
+            with self.b.scope() as emitted:
+                yield emitted
+        finally:
+            self._nesting -= 1
+
+    @contextmanager
+    def inside(self, frame: Frame, calls: int = 0) -> Iterator[None]:
+        outer, self.frame = self.frame, frame
+        self.call_depth += calls
+        try:
+            yield
+        finally:
+            self.frame = outer
+            self.call_depth -= calls
+
+    @contextmanager
+    def at(self, span: Span | None) -> Iterator[None]:
+        outer, self.b.span = self.b.span, span or self.b.span
+        try:
+            yield
+        finally:
+            self.b.span = outer
+
+    def count_step(self) -> None:
+        self._steps += 1
+        if self._steps > limits.STATEMENTS:
+            raise CompileError(f"inlining and unrolling give over {limits.STATEMENTS} statements")
+
+    @contextmanager
+    def executing(self, node: ast.stmt) -> Iterator[None]:
+        outer, span = self._statement, self.b.span
+        self._statement = outer or node
+        self.b.span = self.frame.span(node.lineno)
+        try:
+            self.count_step()
+            yield
+        except (CompileError, RecursionError) as error:
+            raise self._blame(error, node) from None
+        finally:
+            self._statement, self.b.span = outer, span
+
+    @contextmanager
+    def within(self, node: ast.AST) -> Iterator[None]:
+        try:
+            yield
+        except (CompileError, RecursionError) as error:
+            raise self._blame(error, node) from None
+
+    @contextmanager
+    def blaming(self, node: ast.AST) -> Iterator[None]:
+        """Take the blame for a failure that no statement has taken."""
+        try:
+            yield
+        except (CompileError, RecursionError) as error:
+            raise (error if getattr(error, "path", None) else self._blame(error, node)) from None
+
+    @contextmanager
+    def unlisted(self) -> Iterator[None]:
+        """For syntax of our own making, which has no place in a failure's path."""
+        try:
+            yield
+        except Unsupported as error:
+            error.path.clear()
+            raise
+
+    def would_raise(self, error: CompileError) -> bool:
+        return error.raises if isinstance(error, Unsupported) else isinstance(error, WouldRaise)
+
+    def _blame(self, error: Exception, node: Any) -> Unsupported:
+        if not isinstance(error, Unsupported):
+            span = getattr(error, "span", None) or self.frame.span(node.lineno)
+            failure = Unsupported(getattr(error, "reason", "this code nests too deeply"), span)
+            failure.raises = isinstance(error, WouldRaise)
+            error = failure
+        if not error.path or error.path[0] is not node:
+            error.path.insert(0, node)
+        return error
+
+
+def _name(value: Any, name: str) -> None:
+    """Pass the user's name on to the IR, for those who read it."""
+    if isinstance(value, Tensor):
+        binders: Sequence[Any] = [value.buffer.array] * (value.buffer.origin != "param")
+    else:
+        binders = value.parts if isinstance(value, Scalar) else ()
+    for binder in binders:
+        if isinstance(binder, (ir.Var, ir.Array)) and not binder.name and name.isidentifier():
+            binder.name = name

@@ -1,0 +1,369 @@
+"""Expressions. Operators, indexing and most calls are the library's; this is the rest of syntax."""
+
+from __future__ import annotations
+
+import ast
+import operator
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from arrkernel import ir, library
+from arrkernel.errors import CompileError
+from arrkernel.frontend import iteration, limits, objects
+from arrkernel.frontend.branches import branch, distribute
+from arrkernel.frontend.names import hidden_name, walk_scope
+from arrkernel.frontend.source import FunctionNode
+from arrkernel.frontend.state import Frame, Live
+from arrkernel.frontend.templates import convert
+from arrkernel.frontend.values import Closure
+from arrkernel.ir import FALSE, Atom, Const
+from arrkernel.library import Either, Scalar, Tensor, WouldRaise
+
+if TYPE_CHECKING:
+    from arrkernel.frontend.evaluator import Evaluator
+
+_NAMES = {
+    ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv",
+    ast.Mod: "mod", ast.Pow: "pow", ast.MatMult: "matmul", ast.LShift: "lshift",
+    ast.RShift: "rshift", ast.BitAnd: "and", ast.BitOr: "or", ast.BitXor: "xor",
+    ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert",
+    ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.Eq: "eq", ast.NotEq: "ne",
+}  # fmt: skip
+_NOUNS = {
+    ast.JoinedStr: "an f-string",
+    ast.Set: "a set",
+    ast.SetComp: "a set",
+    ast.GeneratorExp: "a generator that is kept for later",
+}
+_CONSUMERS = (sum, min, max, any, all, tuple, list)  # They take a generator's items at once.
+
+
+def evaluate(ev: Evaluator, node: ast.expr) -> Any:
+    match node:
+        case ast.Name():
+            return ev.lookup(node.id)
+        case ast.Constant():
+            return node.value
+        case ast.BinOp():
+            return combine(ev, node.op, ev.evaluate(node.left), ev.evaluate(node.right))
+        case ast.Subscript():
+            parts = [ev.evaluate(node.value), ev.evaluate(node.slice)]
+            return get_item(ev, *parts)
+        case ast.Attribute():
+            return get_attribute(ev, ev.evaluate(node.value), node.attr)
+        case ast.Call():
+            return _call(ev, node)
+        case ast.Tuple():
+            return tuple(_spread(ev, node.elts))
+        case ast.List():
+            return ev.own(_spread(ev, node.elts))
+        case ast.Slice():
+            ends = node.lower, node.upper, node.step
+            return slice(*(end and ev.evaluate(end) for end in ends))
+        case ast.UnaryOp(op=ast.Not()):
+            return library.scalar(bool, [condition(ev, node)])
+        case ast.UnaryOp():
+            return ev.apply(_function(node.op), [ev.evaluate(node.operand)])
+        case ast.Compare():
+            return _compare(ev, ev.evaluate(node.left), node.ops, node.comparators)
+        case ast.BoolOp():
+            return _either_or(ev, node.op, node.values)
+        case ast.IfExp():
+            test = ev.condition(node.test)
+            return branch(
+                ev, test, lambda: ev.evaluate(node.body), lambda: ev.evaluate(node.orelse)
+            )
+        case ast.NamedExpr():
+            value = ev.evaluate(node.value)
+            ev.write(node.target.id, value)
+            return value
+        case ast.Lambda():
+            return closure(ev, node)
+        case ast.Dict():
+            return _dict(ev, node)
+        case ast.ListComp():
+            return ev.own(_comprehend(ev, node, lambda: ev.evaluate(node.elt)))
+        case ast.DictComp():
+            entry = lambda: (ev.known(ev.evaluate(node.key), "a key"), ev.evaluate(node.value))
+            return ev.own(dict(_comprehend(ev, node, entry)))
+    raise CompileError(f"{_NOUNS.get(type(node), 'this kind of expression')} does not compile")
+
+
+def get_item(ev: Evaluator, container: Any, key: Any) -> Any:
+    return ev.given(container, lambda chosen: objects.get_item(ev, chosen, key))
+
+
+def get_attribute(ev: Evaluator, value: Any, name: str) -> Any:
+    return ev.given(value, lambda chosen: objects.get_attribute(ev, chosen, name))
+
+
+def closure(ev: Evaluator, node: FunctionNode) -> Closure:
+    given = node.args
+    positional = given.posonlyargs + given.args
+    pairs = [*zip(positional[len(positional) - len(given.defaults) :], given.defaults)]
+    pairs += [pair for pair in zip(given.kwonlyargs, given.kw_defaults) if pair[1]]  # type: ignore[misc]
+    return Closure(node, ev.frame, {name.arg: ev.evaluate(value) for name, value in pairs})
+
+
+# Truth
+
+
+def condition(ev: Evaluator, node: ast.expr) -> Atom:
+    """The truth of an expression, which need not have one type for that."""
+    match node:
+        case ast.UnaryOp(op=ast.Not()):
+            return ev.b.op("not", ev.condition(node.operand))
+        case ast.BoolOp():
+            return _all_or_any(ev, isinstance(node.op, ast.And), node.values)
+    return truth(ev, evaluate(ev, node))
+
+
+def _all_or_any(ev: Evaluator, is_all: bool, operands: Sequence[ast.expr]) -> Atom:
+    holds = ev.condition(operands[0])
+    for operand in operands[1:]:
+        test = lambda operand=operand: library.scalar(bool, [ev.condition(operand)])
+        goes_on = holds if is_all else ev.b.op("not", holds)
+        if ev.b.decided(goes_on) == FALSE:
+            break
+        following = library.truth(ev, branch(ev, goes_on, test))
+        holds = ev.b.op("and" if is_all else "or", holds, following)
+    return holds
+
+
+def truth(ev: Evaluator, value: Any) -> Atom:
+    def of(value: Any) -> Any:
+        if library.is_number(value) or isinstance(value, (Tensor, library.Range)):
+            return library.scalar(bool, [library.truth(ev, value)])
+        if isinstance(value, Live):
+            kind = type(value.value)
+            if kind in (list, dict):
+                return objects.length_of(ev, value) > 0
+            if hasattr(kind, "__bool__") or hasattr(kind, "__len__"):
+                raise objects.refusal(value, "testing")
+        return bool(value)
+
+    answer = ev.given(value, of)
+    return answer.parts[0] if isinstance(answer, Scalar) else Const(answer, ir.BOOL)
+
+
+def _either_or(ev: Evaluator, op: ast.boolop, operands: Sequence[ast.expr]) -> Any:
+    first = ev.evaluate(operands[0])
+    if len(operands) == 1:
+        return first
+    arms = [lambda: first, lambda: _either_or(ev, op, operands[1:])]
+    return branch(ev, truth(ev, first), *(arms if isinstance(op, ast.Or) else arms[::-1]))
+
+
+# Operators
+
+
+def _function(op: ast.AST, prefix: str = "") -> Callable[..., Any]:
+    return getattr(operator, f"__{prefix}{_NAMES[type(op)]}__")
+
+
+def combine(ev: Evaluator, op: ast.AST, left: Any, right: Any, in_place: bool = False) -> Any:
+    function = _function(op, "i" * in_place)
+    if isinstance(left, (tuple, list)) or isinstance(right, (tuple, list)):
+        found = _combine_sequences(ev, op, left, right, in_place)
+        if found is not None:
+            return found
+    if in_place and isinstance(left, Live):
+        raise objects.refusal(left, "updating")
+    return ev.apply(function, _widen(ev, function, [left, right]))
+
+
+def _combine_sequences(ev: Evaluator, op: ast.AST, left: Any, right: Any, in_place: bool) -> Any:
+    if in_place and type(left) is list:
+        if not isinstance(op, ast.Add):
+            raise CompileError("repeating a list in place does not compile")
+        ev.mutable(left).extend(iteration.unpack(ev, right))
+        return left
+    if isinstance(op, ast.Add) and type(left) is type(right):
+        return ev.own(left + right)
+    for sequence, times in ((left, right), (right, left)):
+        if isinstance(op, ast.Mult) and objects.type_of(times) is int:
+            times = ev.known(times, "how often a list is repeated")
+            if len(sequence) * times > limits.ITEMS:
+                raise CompileError(f"there are over {limits.ITEMS} items here; use an array")
+            return ev.own(sequence * times)
+    return None
+
+
+def _widen(ev: Evaluator, function: Callable[..., Any], operands: list[Any]) -> list[Any]:
+    """Swap a number of uncertain type for its widest form, where no type changes the result."""
+    for side, value in enumerate(operands):
+        wide = ev.widened.get(value) if isinstance(value, Either) else None
+        if wide is None or not library.is_number(operands[1 - side]):
+            continue
+        kind = library.type_of(wide)
+
+        def outcome(number: Any, side: int = side) -> Any:
+            trial = [number if k == side else other for k, other in enumerate(operands)]
+            result = library.call(ev, function, trial)
+            is_plain = library.is_number(result) and not isinstance(result, Either)
+            return (library.type_of(result), library.parts_of(ev, result)) if is_plain else object()
+
+        try:
+            with ev.b.scope() as statements:
+                dtype = library.NUMBERS[kind]
+                agrees = all(
+                    outcome(number) == outcome(library.scalar(kind, convert(ev, number, dtype)))
+                    for _, number in value.choices
+                )
+        except CompileError:
+            continue
+        if agrees and not any(isinstance(statement, ir.Check) for statement in statements):
+            operands[side] = wide
+    return operands
+
+
+def _compare(ev: Evaluator, left: Any, ops: Sequence[ast.cmpop], nodes: Sequence[ast.expr]) -> Any:
+    right = ev.evaluate(nodes[0])
+    match ops[0]:
+        case ast.Is() | ast.IsNot():
+            result = distribute(ev, [left, right], lambda x, y: _is_same(ev, x, y))
+        case ast.In() | ast.NotIn():
+            result = distribute(ev, [right, left], lambda x, y: objects.contains(ev, x, y))
+        case op:
+            result = combine(ev, op, left, right)
+    if isinstance(ops[0], (ast.IsNot, ast.NotIn)):
+        result = library.scalar(bool, [ev.b.op("not", truth(ev, result))])
+    if len(ops) == 1:
+        return result
+    rest = lambda: _compare(ev, right, ops[1:], nodes[1:])
+    return branch(ev, truth(ev, result), rest, lambda: result)
+
+
+def _is_same(ev: Evaluator, left: Any, right: Any) -> Any:
+    for one, other in ((left, right), (right, left)):
+        if type(one) is bool and isinstance(other, Scalar):
+            return other.type is bool and ev.apply(operator.eq, [one, other])
+    if left is right:
+        return True
+    if any(value is None or value is ... for value in (left, right)):
+        return False
+    kinds = objects.type_of(left), objects.type_of(right)
+    if kinds[0] is not kinds[1] and Either not in kinds:
+        return False
+    if isinstance(left, (Tensor, Live)) and ev.joined.isdisjoint([left, right]):
+        variables = [*map(ev.inputs.variable_of, (left, right))]
+        if all(variables):
+            ev.guards.require(" is not ".join(map(str, variables)))
+        return False
+    if isinstance(left, (bool, type)) or (callable(left) and library.is_known(left)):
+        return False
+    raise CompileError("whether these two are the same object is not known when compiling")
+
+
+# Calls and displays
+
+
+def _spread(ev: Evaluator, nodes: Sequence[ast.expr]) -> list[Any]:
+    values = []
+    for node in nodes:
+        if isinstance(node, ast.Starred):
+            values += iteration.unpack(ev, ev.evaluate(node.value))
+        else:
+            values.append(ev.evaluate(node))
+    return values
+
+
+def _entries(ev: Evaluator, node: ast.expr) -> list[tuple[Any, Any]]:
+    """For `**node`."""
+    mapping = ev.evaluate(node)
+    if objects.type_of(mapping) is not dict:
+        raise objects.refusal(mapping, "unpacking")
+    return [(key, objects.get_item(ev, mapping, key)) for key in objects.keys_of(ev, mapping)]
+
+
+def _dict(ev: Evaluator, node: ast.Dict) -> dict[Any, Any]:
+    entries = []
+    for key, value in zip(node.keys, node.values):
+        if key is None:
+            entries += _entries(ev, value)
+        else:
+            entries.append((ev.known(ev.evaluate(key), "a key"), ev.evaluate(value)))
+    return ev.own(dict(entries))
+
+
+def _call(ev: Evaluator, node: ast.Call) -> Any:
+    function = ev.evaluate(node.func)
+    first = node.args[0] if node.args else None
+    if isinstance(first, ast.GeneratorExp) and any(function is each for each in _CONSUMERS):
+        if function is sum and len(node.args) == 1 and not node.keywords:
+            return _sum_in_a_loop(ev, first)
+        args = [_comprehend(ev, first, lambda: ev.evaluate(first.elt)), *_spread(ev, node.args[1:])]
+    else:
+        args = _spread(ev, node.args)
+    entries = []
+    for keyword in node.keywords:
+        if keyword.arg is None:
+            entries += _entries(ev, keyword.value)
+        else:
+            entries.append((keyword.arg, ev.evaluate(keyword.value)))
+    if len(dict(entries)) < len(entries):
+        raise WouldRaise("a keyword argument is repeated")
+    return ev.invoke(function, args, dict(entries))
+
+
+# Comprehensions
+
+
+def _scope(ev: Evaluator, generators: Sequence[ast.comprehension], *hidden: str) -> Frame:
+    if any(generator.is_async for generator in generators):
+        raise CompileError("an asynchronous comprehension does not compile")
+    targets = [node for generator in generators for node in walk_scope(generator.target)]
+    names = {*(node.id for node in targets if isinstance(node, ast.Name)), *hidden}
+    outer = ev.frame
+    return Frame(names, outer.namespace, outer.file, outer.lines, outer.caller, parent=outer)
+
+
+def _comprehend(ev: Evaluator, node: Any, element: Callable[[], Any]) -> list[Any]:
+    found: list[Any] = []
+
+    def visit(generators: Sequence[ast.comprehension], iterable: Any) -> None:
+        for item in iteration.unpack(ev, iterable):
+            ev.count_step()
+            ev.bind(generators[0].target, item)
+            if not all(is_kept(test) for test in generators[0].ifs):
+                continue
+            if generators[1:]:
+                visit(generators[1:], ev.evaluate(generators[1].iter))
+            elif len(found) < limits.ITEMS:
+                found.append(element())
+            else:
+                raise CompileError(f"there are over {limits.ITEMS} items here; use a loop")
+
+    def is_kept(test: ast.expr) -> bool:
+        return ev.known(library.scalar(bool, [ev.condition(test)]), "which items a list keeps")
+
+    outermost = ev.evaluate(node.generators[0].iter)
+    with ev.inside(_scope(ev, node.generators)):
+        visit(node.generators, outermost)
+    return found
+
+
+def _sum_in_a_loop(ev: Evaluator, node: ast.GeneratorExp) -> Any:
+    """`sum(term for ...)` is `total = 0; for ...: total = total + term`, of any length."""
+    if "as_loop" not in vars(node):
+        total, source = hidden_name(), hidden_name()
+        added = ast.BinOp(ast.Name(total, ast.Load()), ast.Add(), node.elt)
+        loop: ast.stmt = ast.Assign([ast.Name(total, ast.Store())], added)
+        for generator in reversed(node.generators):
+            for test in reversed(generator.ifs):
+                loop = ast.If(test, [loop], [])
+            is_outermost = generator is node.generators[0]
+            iterable = ast.Name(source, ast.Load()) if is_outermost else generator.iter
+            loop = ast.For(generator.target, iterable, [loop], [])
+        vars(node)["as_loop"] = (
+            total,
+            source,
+            ast.fix_missing_locations(ast.copy_location(loop, node)),
+        )
+    total, source, loop = vars(node)["as_loop"]
+    outermost, span = ev.evaluate(node.generators[0].iter), ev.b.span
+    with ev.inside(_scope(ev, node.generators, total, source)), ev.at(span), ev.unlisted():
+        ev.write(total, 0)
+        ev.write(source, outermost)
+        ev.run([loop])
+        return ev.lookup(total)

@@ -1,0 +1,360 @@
+"""Live Python objects into compile-time values, with a guard for everything that is assumed.
+
+Numbers and arrays become parameters. What cannot change, like a ufunc or a string, stands for
+itself. Any other object is `Live`: only its type is assumed, and its parts are read on demand.
+"""
+
+import builtins
+import functools
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from arrkernel import ir, library
+from arrkernel.errors import CompileError
+from arrkernel.frontend import limits
+from arrkernel.frontend.guards import Guards
+from arrkernel.frontend.interface import UNBOUND, History
+from arrkernel.frontend.layouts import ARRAY_TYPES, Layouts, refusal
+from arrkernel.frontend.state import Frame, Live, Place
+from arrkernel.frontend.values import Partial, assemble
+from arrkernel.ir import Atom, Const, Var
+from arrkernel.ir.ops import evaluate
+from arrkernel.ir.values import spell_polynomial
+from arrkernel.library import Range, Scalar
+
+_SINGLETONS = (type, types.ModuleType, np.ufunc, type(None), type(...), np.finfo, np.iinfo)
+_NUMBER_MODULES = ("numpy", "math", "cmath")  # Whose numbers, like pi, are constants.
+_INT_CLASSES = ((-(2**31), 2**31), (-(2**63), 2**63 - 1))  # In the first, sums cannot overflow.
+_TESTS = {"lt": "{} < {}", "le": "{} <= {}", "eq": "{} == {}", "ne": "{} != {}"}
+_TESTS |= {"and": "{} and {}", "or": "{} or {}", "not": "not {}"}
+_MOST_LENGTHS = 3
+
+
+class Inputs:
+    def __init__(self, b: ir.Builder, guards: Guards, history: History) -> None:
+        self.b = b
+        self.guards = guards
+        self.history = history
+        self.layouts = Layouts(guards, history)
+        self.originals: dict[Place, Any] = {}  # What has been read from each place.
+        self.arguments: dict[Place, tuple[Any, str]] = {}  # The region's locals, and their code.
+        self._computed: dict[Atom, Any] = {}
+        self._numbers: dict[Var, tuple[Any, str]] = {}  # Each parameter's value now, and its code.
+        self._objects: dict[int, tuple[Any, Any]] = {}  # By id: a live object, and what it became.
+        self._variables: dict[int, tuple[Any, str]] = {}  # By id: a value, and where it came from.
+
+    def release(self) -> None:
+        """Let go of the user's objects now, without waiting for the cycle collector."""
+        for _, loaded in self._objects.values():
+            if isinstance(loaded, Live):
+                loaded.value = None
+        for table in (self._objects, self.arguments, self.layouts.inputs):
+            table.clear()
+
+    def variable_of(self, value: Any) -> str | None:
+        """The entry's variable for a value, if the value is an input."""
+        return self._variables.get(id(value), (None, None))[1]
+
+    def parameters(self) -> dict[ir.Binder, str]:
+        """The code for each possible parameter. Sizes come first, as arrays' types need them."""
+        arrays = {each.tensor.buffer.array: each.variable for each in self.layouts.inputs}
+        numbers = {var: code for var, (_, code) in self._numbers.items()}
+        return {**self.layouts.variables, **numbers, **arrays}  # type: ignore[dict-item]
+
+    # Loading
+
+    def load(self, value: Any, code: str, label: str) -> Any:
+        guards, kind = self.guards, type(value)
+        if kind not in library.NUMBERS and kind not in ARRAY_TYPES and self._pin(value, code):
+            return value
+        variable = guards.fetch(code)
+        if id(value) in self._objects:
+            loaded = self._objects[id(value)][1]
+            guards.require(f"{variable} is {self.variable_of(loaded)}")
+            return loaded
+        guards.require_same(f"type({variable})", kind)
+        loaded = self._open(value, variable, label)
+        self._variables.setdefault(id(loaded), (loaded, variable))
+        if isinstance(loaded, (Live, library.Tensor)):
+            self._objects[id(value)] = value, loaded
+        return loaded
+
+    def _pin(self, value: Any, code: str) -> bool:
+        """Guard a value that stands for itself, if it is one."""
+        guards = self.guards
+        if isinstance(value, np.dtype) or type(value) in (str, bytes):
+            guards.require_same(f"type({guards.fetch(code)})", type(value))
+            guards.require(f"{guards.fetch(code)} == {guards.constant(value)}")
+        elif type(value) is types.BuiltinFunctionType:
+            if not isinstance(value.__self__, (types.ModuleType, np.ufunc)):
+                return False
+            guards.require_same(f"type({guards.fetch(code)})", type(value))
+            guards.require(f"{guards.fetch(code)} == {guards.constant(value)}")
+        elif isinstance(value, _SINGLETONS) or _is_numpys(value) or library.knows(value):
+            guards.require_same(code, value)
+        else:
+            return False
+        return True
+
+    def _open(self, value: Any, variable: str, label: str) -> Any:
+        guards, kind = self.guards, type(value)
+
+        def part(name: str) -> Any:
+            return self.load(getattr(value, name), f"{variable}.{name}", f"{label}.{name}")
+
+        if kind in library.NUMBERS:
+            return self._number(value, variable, label)
+        if kind in ARRAY_TYPES:
+            if refusal(value) is None:
+                return self.layouts.admit(value, variable, label)
+            guards.require(f"{guards.constant(refusal)}({variable})")
+        elif kind is tuple or is_named_tuple(kind):
+            if len(value) <= limits.ITEMS:
+                return assemble(kind, self._items(value, variable, label))
+            guards.require(f"len({variable}) > {limits.ITEMS}")
+        elif kind is slice:
+            return slice(part("start"), part("stop"), part("step"))
+        elif kind is range:
+            return self._range(value, variable, label)
+        elif kind is types.MethodType:
+            return Partial(part("__func__"), (part("__self__"),))
+        elif kind is functools.partial:
+            keywords = self.keywords(value.keywords, f"{variable}.keywords", label)
+            return Partial(part("func"), part("args"), keywords)
+        return Live(value, variable, label)
+
+    def _items(self, values: Any, variable: str, label: str) -> list[Any]:
+        self.guards.require(f"len({variable}) == {len(values)}")
+        return [self.load(x, f"{variable}[{k}]", f"{label}[{k}]") for k, x in enumerate(values)]
+
+    def keywords(self, values: Mapping[str, Any], code: str, label: str) -> dict[str, Any]:
+        self.guards.require(f"tuple({code}) == {tuple(values)!r}" if values else f"not {code}")
+        return {
+            name: self.load(value, f"{code}[{name!r}]", f"{label}.{name}" if label else name)
+            for name, value in values.items()
+        }
+
+    def _number(self, value: Any, variable: str, label: str) -> Any:
+        kind, name = type(value), label if label.isidentifier() else ""
+        dtype, interval = library.NUMBERS[kind], None
+        if kind is int:
+            interval = next((c for c in _INT_CLASSES if c[0] <= value <= c[1]), None)
+            if interval is None and 0 < value < 2**64:  # Fit only for uint64 arrays.
+                self.guards.require(f"{variable} == {value}")
+                return value
+            if interval is None:
+                self.guards.require(f"not {-(2**63)} <= {variable} < {2**64}")
+                return Live(value, variable, label)
+            self.guards.require(f"{interval[0]} <= {variable} <= {interval[1]}")
+        parts = [(value, variable)]
+        if dtype.kind == "c":
+            parts = [(value.real, f"{variable}.real"), (value.imag, f"{variable}.imag")]
+        typical = int(value) if dtype.kind in "iu" else None
+        atoms = [Var(name, library.real_dtype(dtype), interval, typical) for _ in parts]
+        self._numbers.update(zip(atoms, parts))
+        return Scalar(kind, tuple(atoms))
+
+    def _range(self, value: range, variable: str, label: str) -> Any:
+        low, high = _INT_CLASSES[0]
+        self.guards.require(f"{variable}.step == {value.step}")
+        if not all(low <= end <= high for end in (value.start, value.stop)):
+            self.guards.require(f"{variable} == {value!r}")
+            return value
+        codes = f"{variable}.start", f"{variable}.stop", f"len({variable})"
+        numbers = value.start, value.stop, len(value)
+        start, stop, count = (self.load(n, c, label).parts[0] for n, c in zip(numbers, codes))
+        count.interval = (0, count.interval[1])
+        return Range(start, stop, Const(value.step), count)
+
+    # Places
+
+    def original(self, place: Place) -> Any:
+        """What a place held when the region began, or UNBOUND."""
+        if place not in self.originals:
+            self.originals[place] = self._read(place)
+        return self.originals[place]
+
+    def peek(self, place: Place) -> Any:
+        """The live object in a place now, or UNBOUND. Nothing is guarded."""
+        holder, name = place
+        if isinstance(holder, Frame):
+            return self.arguments.get(place, (UNBOUND,))[0]
+        try:
+            return holder.value[name] if is_subscripted(holder) else getattr(holder.value, name)
+        except (LookupError, AttributeError, ValueError):
+            return UNBOUND
+
+    def spell(self, place: Place) -> str:
+        holder, name = place
+        if isinstance(holder, Frame):
+            return self.arguments[place][1]
+        if is_subscripted(holder):
+            return f"{holder.variable}[{self.guards.constant(name)}]"
+        return f"{holder.variable}.{name}"
+
+    def _read(self, place: Place) -> Any:
+        (holder, name), value = place, self.peek(place)
+        if isinstance(holder, Frame):
+            if place not in self.arguments:
+                return UNBOUND
+            if value is UNBOUND:
+                self.guards.require_same(self.spell(place), UNBOUND)
+                return UNBOUND
+            return self.load(value, self.spell(place), name)
+        if value is UNBOUND:
+            key = self.guards.constant(name)
+            is_dict = type(holder.value) is dict
+            missing = f"{self.guards.constant(_lacks)}({holder.variable}, {key})"
+            self.guards.require(f"{key} not in {holder.variable}" if is_dict else missing)
+            return UNBOUND
+        is_namespace = type(holder.value) is dict and "__name__" in holder.value
+        if is_namespace and type(value) is float and holder.value["__name__"] in _NUMBER_MODULES:
+            self.guards.require_same(self.spell(place), value)
+            return value
+        return self.load(value, self.spell(place), _label(holder, name))
+
+    def namespace(self, value: dict[str, Any], code: str, label: str = "") -> Live:
+        return self.load(value, code, label)
+
+    def module(self, module: types.ModuleType) -> Live:
+        return self.namespace(vars(module), self.guards.constant(vars(module)), module.__name__)
+
+    def holder(self, kind: type) -> Live:
+        """A class, as a holder of attributes."""
+        if id(kind) not in self._objects:
+            self._objects[id(kind)] = kind, Live(kind, self.guards.constant(kind), kind.__name__)
+        return self._objects[id(kind)][1]
+
+    def builtin(self, name: str) -> Any:
+        return self.original((self.module(builtins), name))
+
+    def length(self, sequence: Live) -> int:
+        """Of a live list. One that keeps changing its length is not worth compiling for."""
+        length = len(sequence.value)
+        seen = self.history.seen.setdefault(f"lengths of {sequence.label}", set())
+        if length not in seen and len(seen) >= _MOST_LENGTHS:
+            self.guards.require(f"len({sequence.variable}) not in {tuple(seen)}")
+            raise CompileError(f"the list {sequence.label} keeps changing its length; use an array")
+        if length > limits.ITEMS:
+            self.guards.require(f"len({sequence.variable}) > {limits.ITEMS}")
+            raise CompileError(f"{sequence.label} has over {limits.ITEMS} items; use an array")
+        seen.add(length)
+        self.guards.require(f"len({sequence.variable}) == {length}")
+        return length
+
+    def guard_distinct(self, written: list[Place]) -> None:
+        """Objects that are different now must stay so, if one is assigned where another is used."""
+        holders: dict[Any, dict[Live, None]] = {}
+        for holder, name in [*self.originals, *written]:
+            if isinstance(holder, Live):
+                holders.setdefault((type(holder.value), name), {})[holder] = None
+        for holder, name in written:
+            if isinstance(holder, Live):
+                for other in holders[type(holder.value), name]:
+                    if other is not holder:
+                        self.guards.require(f"{holder.variable} is not {other.variable}")
+
+    # Numbers that must be known
+
+    def fix(self, atom: Atom) -> Any:
+        """The value of an atom in this run, guarded; or None if it depends on the data."""
+        needed: dict[Atom, Any] = {}
+        value = self._value_now(atom, needed)
+        for var in needed if value is not None else ():
+            if isinstance(var, Var) and (code := self.code_of(var)):
+                self.guards.require(f"{code} == {self.guards.constant(needed[var].item())}")
+        return value
+
+    def is_fixed(self, atom: Atom) -> bool:
+        return self._value_now(atom, self._computed) is not None
+
+    def settle(self, condition: Atom) -> bool | None:
+        """The truth in this run of a test of the inputs, guarded; or None for any other test."""
+        code = self._code(condition)
+        if code is None:
+            return None
+        holds = bool(self._value_now(condition, {}))
+        self.guards.require(code if holds else f"not {code}")
+        return holds
+
+    def _definition(self, atom: Atom) -> tuple[str, tuple[Atom, ...]] | None:
+        found = ((op, self.b.operands(atom, op)) for op in ir.OPS)
+        return next(((op, operands) for op, operands in found if operands), None)
+
+    def code_of(self, atom: Atom) -> str | None:
+        """Python for a constant, a parameter or a polynomial in them."""
+        if isinstance(atom, Const):
+            return self.guards.constant(atom.value)
+        if atom in self._numbers:
+            return self._numbers[atom][1]  # type: ignore[index]
+        codes = {
+            var: self.layouts.variables.get(var) or f"int({self._numbers[var][1]})"
+            for var in atom.variables
+            if var in self.layouts.variables or var in self._numbers
+        }
+        if len(codes) < len(atom.variables):
+            return None
+        return f"({spell_polynomial(atom, codes.get)})"
+
+    def _code(self, atom: Atom) -> str | None:
+        if code := self.code_of(atom):
+            return code
+        op, operands = self._definition(atom) or ("", ())
+        codes = [self._code(operand) for operand in operands] if op in _TESTS else [None]
+        return None if None in codes or atom.dtype != ir.BOOL else f"({_TESTS[op].format(*codes)})"
+
+    def _value_now(self, atom: Atom, found: dict[Atom, Any]) -> Any:
+        if isinstance(atom, Const):
+            return atom.dtype.type(atom.value)
+        if atom in found:
+            return found[atom]
+        value = None
+        if not isinstance(atom, Var):
+            parts = {var: self._value_now(var, found) for var in atom.variables}
+            if all(part is not None for part in parts.values()):
+                exact = atom.substitute({var: Const(part) for var, part in parts.items()})
+                value = self._value_now(exact, found)
+        elif atom in self._numbers:
+            value = atom.dtype.type(self._numbers[atom][0])
+        elif atom in self.layouts.variables:
+            value = np.int64(atom.estimate())
+        elif definition := self._definition(atom):
+            operands = [self._value_now(operand, found) for operand in definition[1]]
+            if all(operand is not None for operand in operands):
+                with np.errstate(all="ignore"):
+                    value = evaluate(definition[0], atom.dtype, operands)
+        found[atom] = value
+        return value
+
+
+def is_named_tuple(kind: type) -> bool:
+    """Whether a class is a named tuple that adds no state to its fields."""
+    return issubclass(kind, tuple) and hasattr(kind, "_fields") and not kind.__dictoffset__
+
+
+def is_subscripted(holder: Live) -> bool:
+    return type(holder.value) in (dict, list)
+
+
+def _is_numpys(value: Any) -> bool:
+    """Whether a value is one of NumPy's functions, or an index trick like `np.mgrid`."""
+    if type(value) is type(np.sum):
+        return True
+    return type(value).__module__ == "numpy.lib._index_tricks_impl" or value is np.mgrid
+
+
+def _lacks(holder: Any, name: str) -> bool:
+    return not hasattr(holder, name)
+
+
+def _label(holder: Live, name: Any) -> str:
+    if type(holder.value) is types.CellType:
+        return holder.label
+    if not holder.label:
+        return str(name)
+    kind = type(holder.value)
+    is_item = kind is list or (kind is dict and "__name__" not in holder.value)
+    return f"{holder.label}[{name!r}]" if is_item else f"{holder.label}.{name}"

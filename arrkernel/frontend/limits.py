@@ -1,0 +1,8 @@
+"""Past these limits code runs as Python. They keep compiling quick; docs/python.md lists them."""
+
+CALL_DEPTH = 24  # Inlined calls, one inside another.
+NESTING = 40  # Loops and branches, one inside another, inlined ones included.
+STATEMENTS = 50_000  # Statements evaluated, counting each inlined or unrolled copy.
+ITEMS = 256  # Of a tuple, list or comprehension that is taken apart.
+UNROLLED_TRIPS = 16  # Of a counted loop whose body compiles only with a known counter.
+TYPES = 6  # That one variable may have at one place.
