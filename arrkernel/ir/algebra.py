@@ -107,9 +107,19 @@ def _small_polynomial(candidate: Atom) -> Atom | None:
 
 
 def _add(b: Builder, x: Atom, y: Atom) -> Atom | None:
-    if _is(y, -0.0):
+    if _is(y, -0.0) or (_is(y, 0) and _is_never_minus_zero(b, x)):
         return x
+    inner = b.operands(x, "add")
+    if inner and _is(inner[1], 0) and isinstance(y, Const):  # A sum, which starts from 0.0.
+        return b.op("add", inner[0], y)
     return _small_polynomial(x + y) if x.dtype == INT64 else None
+
+
+def _is_never_minus_zero(b: Builder, x: Atom, depth: int = 8) -> bool:
+    if (terms := b.operands(x, "add")) and depth:
+        return any(_is_never_minus_zero(b, term, depth - 1) for term in reversed(terms))
+    factors = b.operands(x, "mul") or b.operands(x, "dot_mul")
+    return factors[0] == factors[1] if factors else bool(b.operands(x, "abs") or b.operands(x, "exp"))
 
 
 def _subtract(b: Builder, x: Atom, y: Atom) -> Atom | None:

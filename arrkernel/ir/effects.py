@@ -80,7 +80,8 @@ class Aliases:
         return first is second or second in self._partners.get(first, ())
 
     def is_alone(self, array: Array) -> bool:
-        """Whether this variable is the only way to its memory."""
+        """Whether no other variable reaches its memory while it is in scope. It may still be a
+        result of its block."""
         return not self._partners.get(array)
 
     def closure(self, arrays: Iterable[Array]) -> set[Array]:

@@ -26,6 +26,7 @@ from arrkernel.ir import (
     Store,
     Sweep,
     Value,
+    View,
     variables_of,
 )
 from arrkernel.optimise.structure import with_blocks
@@ -80,6 +81,11 @@ class _Graph:
         for array in self.aliases.closure(arrays):
             self.needs["contents", array].append(s)
 
+    def pass_on(self, target: Value, sources: Iterable[Value]) -> None:
+        """Aliases alone would miss an array that one trip makes for the next."""
+        if isinstance(target, Array):
+            self.needs["contents", target] += [("contents", source) for source in sources]
+
     def statement(self, s: Stmt) -> None:
         needs = self.needs
         for binder in s.binds:
@@ -103,6 +109,8 @@ class _Graph:
                 ):
                     self.use(carried, [*sources, result])
                     self.use(result, [carried])
+                    self.pass_on(carried, sources)
+                    self.pass_on(result, [carried])
                 if s.trips is None:  # It may never end, and that shows.
                     needs[_ROOT].append(s)
             case If():
@@ -111,6 +119,7 @@ class _Graph:
                 self.block(s.otherwise, s)
                 for result, *sources in zip(s.results, s.then.results, s.otherwise.results):
                     self.use(result, [result, *sources])
+                    self.pass_on(result, sources)
             case Scan():
                 self.use(s, s.values)
                 self.operator(s.operator, s)
@@ -125,6 +134,8 @@ class _Graph:
                     needs[s].append(("contents", s.array))
                 elif isinstance(s, Store):
                     self.write(s, [s.array])
+                elif isinstance(s, View):
+                    self.pass_on(s.array, [s.base])
                 elif isinstance(s, Check):
                     needs[_ROOT].append(s)
 

@@ -7,6 +7,7 @@ memory.
 """
 
 from dataclasses import replace
+from itertools import pairwise
 
 from arrkernel.ir import (
     Accumulate,
@@ -102,7 +103,7 @@ class _Distributor(Restructurer):
         assert isinstance(last, Sweep)
         folds = tuple(replace(new, results=old.results) for new, old in zip(last.folds, s.folds))
         self.b.emit(replace(last, folds=folds))
-        for first, second in zip(long, long[1:]):
+        for first, second in pairwise(long):
             self.decisions.append(Decision(first.span, second.span, "", False, reason))
         return True
 

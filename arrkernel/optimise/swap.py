@@ -61,6 +61,7 @@ def swap_buffers(program: Program, decisions: list[Decision]) -> Program:
 
 def _find_stencils(loop: Loop, aliases: Aliases) -> list[_Stencil]:
     found: dict[Array, _Stencil] = {}
+    unfilled = {s.array for s in loop.body.body if isinstance(s, Alloc) and s.fill is None}
     for s in loop.body.body:
         match s:
             case Sweep(body=Block((Load() as load, Store() as store)), folds=()):
@@ -74,13 +75,14 @@ def _find_stencils(loop: Loop, aliases: Aliases) -> list[_Stencil]:
         is_candidate = (
             target in loop.free
             and target not in found
+            and temporary not in loop.body.results
             and all(aliases.is_alone(array) for array in (target, temporary))
             and target.strides == dense_strides(target.shape, target.order)
             and all(isinstance(at, Const) for at in corner)
             and accesses(s)[temporary][0].covers(temporary.shape, load.indices)
             and all(loop.free.issuperset(size.variables) for size in temporary.shape)
             and _LEAST_POINTS <= points(s) >= target.size.estimate() / 2
-            and any(isinstance(x, Alloc) and x.array is temporary and not x.fill for x in loop.body.body)
+            and temporary in unfilled
             and len(users) == 2
             and _is_shifted_read(users[0], s, target, temporary)
         )  # fmt: skip
