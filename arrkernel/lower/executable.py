@@ -18,6 +18,7 @@ class Launch:
     seconds: float
     counters: Any = None  # On the simulator, its `Counters`.
     # The rest is for the notebook view.
+    completion: Any = field(default=None, repr=False, compare=False)  # The simulator's details.
     statements: tuple[Stmt, ...] = field(default=(), repr=False)  # The IR that it runs.
     source_spans: Mapping[int, Span] = field(default_factory=dict, repr=False)  # By 1-based line.
     grid: tuple[int, int, int] | None = None
