@@ -12,11 +12,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from arrkernel import ir
-from arrkernel.cpu import vectors
+from arrkernel.cpu import transpose, vectors
 from arrkernel.cpu.code import BITS, Code, Value, constant, constants, element_of
 from arrkernel.cpu.context import SCALAR, Context
-from arrkernel.cpu.costs import LONGEST_SHUFFLED_STEP
 from arrkernel.cpu.folds import fold_lanes
+from arrkernel.cpu.staging import LONGEST_SHUFFLED_STEP, RowCopy
 from arrkernel.cpu.uniformity import Pattern, pattern_of
 
 
@@ -251,6 +251,32 @@ class Stores:
             if touched is None or self.context.planner.aliases.overlap(array, touched):
                 for place, value in self.waiting.pop(array).fields.values():
                     place.write(value)
+
+
+def copy_row(context: Context, s: RowCopy) -> None:
+    code, gang, size = context.code, context.gang, s.array.dtype.itemsize
+    length, row = context.atom(s.row.size), context.pointers[s.row].address
+    outside = Place(context, s.array, s.offset)
+    if outside.step == 1 or s.stride != 1 or size < 4:
+        var = ir.Var("k")
+        with code.counted(0, length) as context.values[var]:
+            places = [
+                Place(context, s.array, s.offset + s.stride * var),
+                Place(context, s.row, var),
+            ]
+            places[not s.is_back].write(places[s.is_back].read())
+        return
+    lanes, spacing = constant(gang.lanes), context.atom(outside.pattern.stride)
+    rows = gang.count or lanes
+    symbol, support = transpose.define(size, context.machine)
+    context.module.linked.append(support)
+    if s.is_back:
+        code.call("void", symbol, outside.start, spacing, row, lanes, length, rows)
+        return
+    # What idle lanes compute with does not matter, but stray subnormal numbers would be slow.
+    with code.when(code.compare("ne", rows, lanes), rare=True):
+        code.call("void", "llvm.memset", row, "i8 0", code.mul(length, gang.lanes * size), "i1 0")
+    code.call("void", symbol, row, lanes, outside.start, spacing, rows, length)
 
 
 def accumulate(context: Context, s: ir.Accumulate) -> None:

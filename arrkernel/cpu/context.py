@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from arrkernel import ir
 from arrkernel.cpu.code import Code, Value, constant, element_of
+from arrkernel.cpu.engine import Support
 from arrkernel.cpu.ownership import Pointer, Slots
 from arrkernel.cpu.planner import Planner
 from arrkernel.cpu.scalars import Arithmetic
@@ -63,6 +64,7 @@ class Module:
         self.checks: list[ir.Check] = []
         self.notes: list[str] = []  # How each sweep runs, in words.
         self.uses_threads = False
+        self.linked: list[Support] = []
         self.numbers = itertools.count()
         self._regions: dict[ir.Array, int] = {}
 

@@ -11,10 +11,10 @@ import numpy as np
 
 from arrkernel import ir
 from arrkernel.cpu.machine import Machine
-from arrkernel.cpu.sharing import Access, arrays_of, definition
+from arrkernel.cpu.sharing import Access, arrays_of, definition, joins_of
+from arrkernel.cpu.staging import LONGEST_SHUFFLED_STEP, RowCopy
 from arrkernel.cpu.uniformity import pattern_of, varies
 
-LONGEST_SHUFFLED_STEP = 8
 _OP = 0.4
 _RAGGED_EXTENT = 24
 _WHILE_TRIPS = 32
@@ -105,7 +105,7 @@ class Costs:
         point = self.block(sweep.body, lanes) + 0.5
         for fold in sweep.folds:
             point += self.operator(fold.operator, lanes.width)
-        joins = [join.operator for join in (*sweep.folds, *sweep.scans)]
+        joins = [join.operator for join in joins_of(sweep)]
         point = max([point, *map(_latency, joins)])
         unevenness = 3 if varies(sweep.extents, lanes.varying) else 1
         return 1 + math.prod(likely_extents(sweep)) * point * unevenness
@@ -115,7 +115,7 @@ class Costs:
         width, extents = lanes.width, likely_extents(sweep)
         extents[axis] = math.ceil(extents[axis] / width)
         steps, point, finish = math.log2(width), self.block(sweep.body, lanes) + 1, 2.0
-        for join in (*sweep.folds, *sweep.scans):
+        for join in joins_of(sweep):
             once = self.operator(join.operator, width)
             across = steps * (once + _OP * len(join.values))
             if counted_flag(sweep, join) is not None:
@@ -155,6 +155,11 @@ class Costs:
             case ir.Alloc() if s.fill is not None:
                 size = max(s.array.size.estimate(), 1) * s.array.dtype.itemsize * lanes.width
                 return 2 + size / self.machine.vector_bytes
+            case RowCopy():
+                assert lanes.var is not None
+                is_packing = s.offset.coefficient(lanes.var) == 1
+                each = 2 if is_packing else 3.5 if s.stride == 1 else 1.5 * lanes.width
+                return 10 + each * s.row.size.estimate() * self.registers(s.row.dtype, lanes.width)
             case ir.Scan():
                 return self.operator(s.operator, lanes.width)
         return _OP
@@ -180,7 +185,7 @@ class Costs:
         step = pattern.step
         if arrays[0] in lanes.varying:
             if step == 0:
-                return vector
+                return vector / 2
         elif step == 0:
             return scalar + (2 * math.log2(width) if is_update else 0)
         elif step is not None and abs(step) <= LONGEST_SHUFFLED_STEP:

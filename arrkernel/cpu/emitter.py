@@ -9,7 +9,7 @@ from typing import Any
 
 from arrkernel import ir
 from arrkernel.cpu import tasks, vectors
-from arrkernel.cpu.access import Place, Stores, accumulate
+from arrkernel.cpu.access import Place, Stores, accumulate, copy_row
 from arrkernel.cpu.code import Cell, Value, constant, element_of
 from arrkernel.cpu.context import FIRST_CHECK, Context, Module
 from arrkernel.cpu.costs import Lanes, likely_extents
@@ -17,6 +17,7 @@ from arrkernel.cpu.nests import Nest
 from arrkernel.cpu.ownership import Lifetimes, Pointer
 from arrkernel.cpu.planner import Plan
 from arrkernel.cpu.stages import stages_of
+from arrkernel.cpu.staging import RowCopy
 
 _STACK_ARRAYS = 4  # A function's stack holds at most this many arrays of the largest size allowed.
 _KEPT_BYTES = 1 << 18  # A loop keeps a temporary of up to this size from one trip to the next.
@@ -80,6 +81,8 @@ class Emitter(Context):
                 self.stores.store(s)
             case ir.Accumulate():
                 accumulate(self, s)
+            case RowCopy():
+                copy_row(self, s)
             case ir.Check():
                 self._check(s)
             case ir.Scan():
@@ -122,6 +125,10 @@ class Emitter(Context):
         under = Lanes()
         if self.gang.lanes > 1:
             under = Lanes(self.gang.lanes, self.gang.var, self.varying_in(s))
+        else:
+            setup, s = self.planner.reshape(s, self.repeats, self.outermost is None)
+            for statement in setup:
+                self.statement(statement)
         plan = self.planner.plan(s, self.repeats, under, self.may_thread)
         stages = (
             stages_of(s, self.planner.aliases) if plan.thread_axis is not None and s.scans else []

@@ -128,7 +128,8 @@ class _Entry:
 
     def _homes(self, fresh: dict[Any, Pointer], filled: list[int]) -> dict[Any, int]:
         """A slot for each array, which holds its block unless that of an earlier one does."""
-        homes, unsure, left = {}, {}, set(filled)
+        homes, left = {}, set(filled)
+        unsure: dict[ir.Array, Pointer] = {}
         for array, pointer in fresh.items():
             if len(pointer.holders) == 1 and pointer.owner == pointer.address and not unsure:
                 (slot,) = pointer.holders

@@ -25,6 +25,7 @@ class Source:
 
     def support(self) -> list[Support]:
         linked = [cpython.SUPPORT, interrupt.SUPPORT, memory.support(), glue.support()]
+        linked += self.module.linked
         return [*linked, threads.support()] if self.module.uses_threads else linked
 
 

@@ -213,7 +213,8 @@ class Nest:
 
     def _streamed_stores(self, axis: int) -> list[ir.Store]:
         """Stores of long rows to large fresh arrays, at one offset so that all align at once."""
-        context, sweep, found = self.context, self.sweep, []
+        context, sweep = self.context, self.sweep
+        found: list[ir.Store] = []
         if axis != self.plan.order[-1] or not self.sharing.is_innermost:
             return []
         assert context.outermost is not None

@@ -7,6 +7,7 @@ at once. So each sweep weighs taking the lanes against leaving them to the sweep
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cache
@@ -14,12 +15,18 @@ from functools import cache
 from arrkernel import ir
 from arrkernel.cpu.costs import Costs, Lanes, Sizes, likely_extents
 from arrkernel.cpu.sharing import Sharing, arrays_of
+from arrkernel.cpu.staging import stage_rows
+from arrkernel.cpu.tiling import cut_into_strips, jam
 from arrkernel.cpu.tuning import Tuning
 from arrkernel.cpu.uniformity import varies, varying_in
 
 MOST_LANES = 64
-_MOST_PRIVATE_BYTES = 1 << 18
+_MOST_PRIVATE_BYTES = 1 << 20
 _MOST_WIDENED_STATEMENTS = 128
+_MOST_JAMMED_STATEMENTS = 48
+_JAMMED = 0.5  # What jamming leaves of a nest's cost.
+_TRANSPOSED_STRIP = 64
+_PRODUCT_STRIP = 192
 
 
 class Tail(Enum):
@@ -75,10 +82,94 @@ class Planner:
                 plan = self._shape_loop(
                     sweep, plan, plan.cycles * repeats >= self.tuning.hot_cycles
                 )
-        return self._choose_threads(sweep, plan) if may_thread and plan.cycles else plan
+        shared = self._choose_threads(sweep, plan) if may_thread and plan.cycles else plan
+        return plan if shared.histograms and under.width > 1 else shared
 
     def cycles(self, block: ir.Block) -> float:
         return self.costs.block(block, Lanes())
+
+    # Other shapes of a nest
+
+    def reshape(
+        self, sweep: ir.Sweep, repeats: float, is_outermost: bool
+    ) -> tuple[list[ir.Stmt], ir.Sweep]:
+        """Statements to run first, and a sweep that is cheaper than this one, or else itself."""
+        best = self._cheapest(sweep)
+        if best.cycles * repeats < self.tuning.hot_cycles or self.tuning.lanes in ("none", "inner"):
+            return [], sweep
+        chosen: tuple[list[ir.Stmt], ir.Sweep] = [], sweep
+        for setup, shape, axis in self._shapes(sweep):
+            if not self.sharing(shape).allows_lanes(axis):
+                continue
+            staged = stage_rows(self.sharing(shape), axis, is_outermost) or shape
+            rows = self._rows_to_jam(staged, axis)
+            if staged is shape and not rows:
+                continue
+            order = tuple(range(len(shape.indices))) if shape is not sweep else self._order(sweep)
+            if (plan := self._lift(staged, axis, order)) is None:
+                continue
+            plan = replace(plan, cycles=plan.cycles * (_JAMMED if rows else 1))
+            if plan.cycles < best.cycles or (self.tuning.lanes == "outer" and chosen[1] is sweep):
+                best, chosen = plan, (setup, staged)
+        setup, shape = chosen
+        if shape is sweep and best is self._cheapest(sweep):
+            return chosen
+        shape, plan = self._jam(shape, best)
+        self.given[shape] = plan
+        return setup, shape
+
+    def _shapes(self, sweep: ir.Sweep) -> Iterator[tuple[list[ir.Stmt], ir.Sweep, int]]:
+        """Equivalent sweeps, each with what must precede it and the axis for its lanes."""
+        sharing, order = self.sharing(sweep), self._order(sweep)
+        yield [], sweep, order[-1]
+        if len(order) > 1 and not sharing.is_ordered and sharing.allows_lanes(order[-1]):
+            height = _TRANSPOSED_STRIP if sharing.is_innermost else _PRODUCT_STRIP
+            for row_axis, lane_axis in (order[-2:], order[:-3:-1]):
+                setup, strips = cut_into_strips(sweep, order, lane_axis, row_axis, height)
+                yield setup, strips, len(order) - 1
+
+    def _rows_to_jam(self, sweep: ir.Sweep, axis: int) -> list[ir.Sweep]:
+        """The sweeps under the lanes whose points all load the same vectors in inner loops."""
+        varying, found = varying_in(sweep.body, [sweep.indices[axis]]), []
+        for rows in sweep.body.body:
+            if not isinstance(rows, ir.Sweep) or len(rows.indices) > 1:
+                continue
+            sharing, own = self.sharing(rows), varying_in(rows.body, rows.indices)
+            if rows.scans or not sharing.has_fixed_operators or sharing.scatters:
+                continue
+            if varies(rows.extents, varying) or len(sharing.statements) > _MOST_JAMMED_STATEMENTS:
+                continue
+            inner = [s for s in rows.body.body if isinstance(s, ir.Sweep)]
+            loads = [x for s in inner for x in s.body.body if isinstance(x, ir.Load)]
+            is_plain = not any(isinstance(s, ir.Alloc) for s in sharing.statements)
+            if is_plain and any(x.result in varying and x.result not in own for x in loads):
+                found.append(rows)
+        return found
+
+    def _jam(self, sweep: ir.Sweep, plan: Plan) -> tuple[ir.Sweep, Plan]:
+        """Fill the registers with a tile of totals: some vectors wide, and some rows high."""
+        assert plan.lane_axis is not None
+        jammed = self._rows_to_jam(sweep, plan.lane_axis)
+        if not jammed:
+            return replace(sweep), replace(plan, width=plan.width * self._widening(sweep, plan))
+        registers = self.tuning.machine.vector_registers
+        inner = [[s for s in rows.body.body if isinstance(s, ir.Sweep)] for rows in jammed]
+        live = max(
+            sum(self.costs.registers(var.dtype, plan.width) for var in s.binds) or 1
+            for sweeps in inner
+            for s in sweeps
+        )
+        fits = (f for f in (4, 2) if f * live * 8 <= registers and self._suits(sweep, plan, f))
+        factor = next(fits, 1)
+        written = self.aliases.closure(ir.effects(sweep).writes)
+        body: list[ir.Stmt] = []
+        for s in sweep.body.body:
+            if isinstance(s, ir.Sweep) and s in jammed:
+                copies = min(int(registers * 0.75 / (factor * live)), 8, likely_extents(s)[0])
+                body += jam(s, copies, written) if copies > 1 else [s]
+            else:
+                body.append(s)
+        return replace(sweep, body=ir.Block(tuple(body))), replace(plan, width=plan.width * factor)
 
     # Lanes
 
@@ -102,11 +193,11 @@ class Planner:
         prefixes = [result for scan in sweep.scans for result in scan.results]
         varying = varying_in(sweep.body, [var, *prefixes])
         width = min(self._natural_width(sharing, varying), 1 << (longest - 1).bit_length())
-        for s in sharing.statements:
-            if isinstance(s, ir.Alloc):
-                size = s.array.size.estimate() * s.array.dtype.itemsize * width
-                if varies(s.array.shape, varying) or size > _MOST_PRIVATE_BYTES:
-                    return None
+        shapes = (s.array.shape for s in sharing.statements if isinstance(s, ir.Alloc))
+        if any(varies(shape, varying) for shape in shapes):
+            return None
+        if _private_bytes(sharing) * width > _MOST_PRIVATE_BYTES:
+            return None
         return Plan(order, self.costs.lifted(sweep, axis, Lanes(width, var, varying)), axis, width)
 
     def _natural_width(self, sharing: Sharing, varying: set[ir.Binder]) -> int:
@@ -155,25 +246,30 @@ class Planner:
     def _widening(self, sweep: ir.Sweep, plan: Plan) -> int:
         """How many registers a value gets, so that chains of dependent ops overlap."""
         assert plan.lane_axis is not None
-        sharing, extent = self.sharing(sweep), likely_extents(sweep)[plan.lane_axis]
-        chains = [var for fold in sweep.folds for var in fold.results]
+        sharing = self.sharing(sweep)
+        chains: list[ir.Binder] = [var for fold in sweep.folds for var in fold.results]
         for s in sharing.statements:
             if isinstance(s, ir.Sweep | ir.Loop | ir.Scan) and s not in sweep.scans:
                 chains += s.binds
-        if not chains or sweep.scans or any(isinstance(s, ir.Alloc) for s in sharing.statements):
+        if not chains or sweep.scans:
             return 1
         live = sum(self.costs.registers(var.dtype, plan.width) for var in chains)
         for factor in (4, 2):
-            width = plan.width * factor
-            padded = math.ceil(extent / width) * width
             if (
-                width <= MOST_LANES
-                and live * factor <= self.tuning.machine.vector_registers / 2
+                live * factor <= self.tuning.machine.vector_registers / 2
                 and len(sharing.statements) * factor <= _MOST_WIDENED_STATEMENTS
-                and padded <= 1.1 * math.ceil(extent / plan.width) * plan.width
+                and self._suits(sweep, plan, factor)
             ):
                 return factor
         return 1
+
+    def _suits(self, sweep: ir.Sweep, plan: Plan, factor: int) -> bool:
+        """Whether that many times the lanes would be busy, and their own arrays stay in cache."""
+        assert plan.lane_axis is not None
+        extent, width = likely_extents(sweep)[plan.lane_axis], plan.width * factor
+        padded, tight = (math.ceil(extent / lanes) * lanes for lanes in (width, plan.width))
+        is_cached = _private_bytes(self.sharing(sweep)) * width <= _MOST_PRIVATE_BYTES / 2
+        return width <= MOST_LANES and padded <= 1.1 * tight and is_cached
 
     # Threads
 
@@ -210,3 +306,8 @@ class Planner:
         cycles = self._cheapest(inner).cycles * around.width
         can_share = self.sharing(inner).histograms(0) is not None
         return can_share and cycles >= 8 * self.tuning.thread_cycles
+
+
+def _private_bytes(sharing: Sharing) -> int:
+    arrays = (s.array for s in sharing.statements if isinstance(s, ir.Alloc))
+    return sum(array.size.estimate() * array.dtype.itemsize for array in arrays)

@@ -12,6 +12,10 @@ def arrays_of(access: Access) -> tuple[ir.Array, ...]:
     return access.arrays if isinstance(access, ir.Accumulate) else (access.array,)
 
 
+def joins_of(sweep: ir.Sweep) -> list[ir.Fold | ir.Scan]:
+    return [*sweep.folds, *sweep.scans]
+
+
 def is_dense(array: ir.Array) -> bool:
     """Whether the elements fill the memory from the pointer on, with no gaps."""
     wanted = ir.dense_strides(array.shape, array.order)
@@ -41,7 +45,7 @@ class Sharing:
     def is_ordered(self) -> bool:
         """Whether the results depend on the order of the points, beyond rounding."""
         sweep = self.sweep
-        return bool(sweep.scans or self._scatters) or not all(
+        return bool(sweep.scans or self.scatters) or not all(
             fold.operator.commutes for fold in sweep.folds
         )
 
@@ -49,8 +53,9 @@ class Sharing:
     def has_fixed_operators(self) -> bool:
         """Whether the operators that join points read nothing that the points define."""
         sweep = self.sweep
-        joins = [*sweep.folds, *sweep.scans, *self._updates]
-        return all(join.operator.free <= sweep.free for join in joins)
+        operators = [join.operator for join in joins_of(sweep)]
+        operators += [update.operator for update in self._updates]
+        return all(operator.free <= sweep.free for operator in operators)
 
     def allows_lanes(self, axis: int) -> bool:
         sweep = self.sweep
@@ -63,9 +68,9 @@ class Sharing:
                 return False
         # One scatter writes its lanes in order. Two, or one in a loop, would take turns.
         return all(
-            self._keeps_apart(store.array, axis)
+            self.keeps_apart(store.array, axis)
             or (len(self._touching(store.array)) == 1 and store in _outside_loops(sweep.body))
-            for store in self._scatters
+            for store in self.scatters
         )
 
     def histograms(self, axis: int) -> list[ir.Accumulate] | None:
@@ -75,11 +80,11 @@ class Sharing:
         """
         if not self.has_fixed_operators or (self.is_ordered and axis):
             return None
-        if not all(self._keeps_apart(store.array, axis) for store in self._scatters):
+        if not all(self.keeps_apart(store.array, axis) for store in self.scatters):
             return None
         found: dict[tuple[ir.Array, ...], ir.Accumulate] = {}
         for update in self._updates:
-            if all(self._keeps_apart(array, axis) for array in update.arrays):
+            if all(self.keeps_apart(array, axis) for array in update.arrays):
                 continue
             for array in update.arrays:
                 alike = all(
@@ -99,7 +104,7 @@ class Sharing:
         return self.aliases.closure(a for a in self.sweep.free if isinstance(a, ir.Array))
 
     @cached_property
-    def _scatters(self) -> list[ir.Store]:
+    def scatters(self) -> list[ir.Store]:
         stores = [s for s in self.accesses if isinstance(s, ir.Store) and s.contested]
         return [store for store in stores if store.array in self._outer_arrays]
 
@@ -112,7 +117,7 @@ class Sharing:
         overlapping = self.aliases.closure([array])
         return [s for s in self.accesses if not overlapping.isdisjoint(arrays_of(s))]
 
-    def _keeps_apart(self, array: ir.Array, axis: int) -> bool:
+    def keeps_apart(self, array: ir.Array, axis: int) -> bool:
         """Whether points that differ along `axis` touch different elements of the array."""
         accesses, var = self._touching(array), self.sweep.indices[axis]
         if array not in self.sweep.free or any(array not in arrays_of(s) for s in accesses):

@@ -242,17 +242,15 @@ class Team:
         code, bins = self.context.code, self.context.atom(update.arrays[0].size)
         pitch = code.mul(code.divide_up(bins, _LINE), _LINE)
         elements = code.mul(pitch, code.most(code.sub(tasks, 1), 0))
-        widths = [a.dtype.itemsize * self.context.pointers[a].lanes for a in update.arrays]
-        return [self._allocate(code.mul(elements, width)) for width in widths], pitch
+        sizes = [code.mul(elements, array.dtype.itemsize) for array in update.arrays]
+        return [self._allocate(size) for size in sizes], pitch
 
     def _use_copies(self, update: ir.Accumulate, blocks: list[Value], pitch: Value) -> None:
         worker, code = self.worker, self.worker.code
         has_copy = code.compare("ne", _TASK, 0)
         for array, block, neutral in zip(update.arrays, blocks, update.operator.neutral):
             real = worker.pointers[array]
-            distance = code.mul(
-                code.mul(code.sub(_TASK, 1), pitch), array.dtype.itemsize * real.lanes
-            )
+            distance = code.mul(code.mul(code.sub(_TASK, 1), pitch), array.dtype.itemsize)
             address = code.select(has_copy, code.offset(block, "i8", distance), real.address)
             worker.pointers[array] = replace(real, address=address)
             with code.when(has_copy):

@@ -14,10 +14,10 @@ UINT8, UINT32 = np.dtype(np.uint8), np.dtype(np.uint32)
 
 
 class Kernel(ir.Builder):
-    def __init__(self, build, typical=(64, 64), sizes=None):
+    def __init__(self, build, typical=(64, 64), sizes=None, least=0):
         """With `sizes`, they are constants."""
         super().__init__()
-        variables = [ir.Var(name, INT64, (0, 4096), t) for name, t in zip("nm", typical)]
+        variables = [ir.Var(name, INT64, (least, 4096), t) for name, t in zip("nm", typical)]
         self.variables, self.inputs = variables, []
         self.n, self.m = variables if sizes is None else map(Const, sizes)
         results = build(self, self.n, self.m)

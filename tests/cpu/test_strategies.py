@@ -49,6 +49,13 @@ def test_sizes_that_vary(name, tuning):
     check(name, Kernel(KERNELS[name]), TUNINGS[tuning], SIZES)
 
 
+@pytest.mark.parametrize("machine", [host(), EXAMPLES["avx2"]], ids=["host", "avx2"])
+@pytest.mark.parametrize("name", KERNELS)
+def test_rows_that_are_staged_and_jammed(name, machine):
+    tuning = Tuning(machine, lanes="outer", **EAGER)
+    check(name, Kernel(KERNELS[name], least=1), tuning, [*SIZES[3:], (200, 5), (7, 200)])
+
+
 @pytest.mark.parametrize("sizes", [(16, 16), (129, 3), (4, 130)], ids=str)
 @pytest.mark.parametrize("name", KERNELS)
 def test_constant_sizes(name, sizes):

@@ -1,0 +1,85 @@
+"""Reshaping nests so that memory is walked in order, and what one step loads serves many points.
+
+`cut_into_strips` turns a sweep over pairs into strips of rows under the lanes, and `jam` runs
+several of those rows through their inner loops together. With `staging`, that is the classic
+blocked matrix product, for any operator and any epilogue.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from arrkernel import ir
+
+
+def cut_into_strips(
+    sweep: ir.Sweep, order: Sequence[int], lane_axis: int, row_axis: int, height: int
+) -> tuple[list[ir.Stmt], ir.Sweep]:
+    """What counts the strips, and a sweep over them whose last axis is `lane_axis`. Its body runs
+    up to `height` rows. The points change their order, so nothing may depend on that."""
+    b, rows = ir.Builder(), sweep.extents[row_axis]
+    copier = ir.Rewriter(b)
+    others = [axis for axis in order if axis not in (lane_axis, row_axis)]
+    strips = b.op("quot", rows + (height - 1), height)
+    with b.sweep([*(sweep.extents[a] for a in others), strips, sweep.extents[lane_axis]]) as outer:
+        *leading, strip, lane = outer.indices
+        copier.bind([sweep.indices[axis] for axis in (*others, lane_axis)], [*leading, lane])
+        count = ir.Var("rows", ir.INT64, (1, height), max(min(height, rows.estimate()), 1))
+        b.emit(ir.Op(count, "min", (rows - strip * height, ir.Const(height))))
+        with b.sweep([count]) as inner:
+            copier.values[sweep.indices[row_axis]] = strip * height + inner.indices[0]
+            copier.splice(sweep.body)
+            inner.folds += [copier.fold(fold) for fold in sweep.folds]
+        outer.folds += [replace(f, values=own.results) for f, own in zip(sweep.folds, inner.folds)]
+    *setup, result = b.statements
+    assert isinstance(result, ir.Sweep)
+    return setup, replace(result, span=sweep.span)
+
+
+def jam(sweep: ir.Sweep, copies: int, written: set[ir.Array]) -> list[ir.Stmt]:
+    """A sweep over one axis, without scans, as groups of `copies` points and then the rest."""
+    b, (extent,), (var,) = ir.Builder(), sweep.extents, sweep.indices
+    groups = b.op("quot", extent, copies)
+    with b.sweep([groups]) as grouped:
+        first = grouped.indices[0] * copies
+        copiers = [ir.Rewriter(b, {var: first + number}) for number in range(copies)]
+        _interleave(b, sweep.body, copiers, written)
+        for fold in sweep.folds:
+            values = copiers[0].each(fold.values)
+            for copier in copiers[1:]:
+                values = ir.apply(b, fold.operator, values, copier.each(fold.values))
+            grouped.fold(fold.operator, values)
+    totals: list[Sequence[ir.Atom]] = [fold.results for fold in grouped.folds]
+    if (rest := b.op("rem", extent, copies)) != 0:
+        with b.sweep([rest]) as single:
+            copier = ir.Rewriter(b, {var: groups * copies + single.indices[0]})
+            copier.splice(sweep.body)
+            single.folds += [copier.fold(fold) for fold in sweep.folds]
+        totals = [
+            ir.apply(b, f.operator, sofar, f.results) for f, sofar in zip(single.folds, totals)
+        ]
+    for fold, values in zip(sweep.folds, totals):
+        for result, value in zip(fold.results, values):
+            b.emit(ir.Op(result, "bitcast", (value,)))
+    return b.statements
+
+
+def _interleave(
+    b: ir.Builder, block: ir.Block, copiers: list[ir.Rewriter], written: set[ir.Array]
+) -> None:
+    loaded: dict[tuple[ir.Array, tuple[ir.Atom, ...]], ir.Atom] = {}
+    for s in block.body:
+        if isinstance(s, ir.Sweep) and len({each.each(s.extents) for each in copiers}) == 1:
+            with b.sweep(copiers[0].each(s.extents)) as shared:
+                for copier in copiers:
+                    copier.bind(s.indices, shared.indices)
+                _interleave(b, s.body, copiers, written)
+                shared.folds += [copier.fold(fold) for copier in copiers for fold in s.folds]
+            continue
+        for copier in copiers:
+            if isinstance(s, ir.Load) and s.array not in written:
+                place = copier.value(s.array), copier.each(s.indices)
+                if place not in loaded:
+                    loaded[place] = b.load(*place)
+                copier.values[s.result] = loaded[place]
+            else:
+                copier.statement(s)
