@@ -78,6 +78,7 @@ def check_software(hardware: Hardware) -> None:
         if supported == 12:
             advice += (
                 ", or use CUDA 12's compiler:\n"
+                "    pip uninstall nvidia-cuda-nvrtc\n"
                 "    pip install 'cuda-bindings==12.9.*' nvidia-cuda-nvrtc-cu12"
             )
         raise TargetError(

@@ -44,6 +44,7 @@ class CudaKernel:
         self._target = target
         device = self._device()
         self._signature = signatures.signature(source, name)
+        self._prints = "printf" in source  # The driver prints only when the context is waited for.
         self._loaded: dict[str, Kernel] = {}
         self._kernel(device)
 
@@ -82,6 +83,8 @@ class CudaKernel:
                 values[number] = address + at
             completion = self._kernel(device).launch(grid, block, shared, values)
             uploads = len(transport.events)
+            if self._prints and device.target == "cuda":
+                device.synchronize_all_streams()  # type: ignore[attr-defined]
             for arrival, (buffer, _) in zip(arrivals.values(), pointers):
                 if arrival.is_written:
                     buffer.go_home()
@@ -92,7 +95,7 @@ class CudaKernel:
             measured = completion.seconds, completion.counters
             launch = Launch(self.name, device.target, self.source, *measured)
             launch.grid, launch.block, launch.shared = grid, block, shared
-            launch.version = "hand-written"
+            launch.version, launch.completion = "hand-written", completion
             return [*transport.events[:uploads], launch, *transport.events[uploads:]]
 
         run = runs.current.run

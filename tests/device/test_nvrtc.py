@@ -65,7 +65,7 @@ def test_parameters_are_aligned_and_wrap():
     assert packed == struct.pack("<Qb7xd8si", 2**63, -1, 0.5, b"12345678", -2)
 
 
-def test_without_nvrtc_the_cpu_works_and_sim_says_what_to_install():
+def test_without_nvrtc_the_cpu_works_and_sim_says_what_to_install(tmp_path):
     program = """
 import sys
 sys.modules["cuda.bindings"] = None
@@ -76,5 +76,7 @@ try:
 except ark.TargetError as error:
     print(error)
 """
-    output = subprocess.check_output([sys.executable, "-c", program], text=True)
+    script = tmp_path / "without.py"
+    script.write_text(program)
+    output = subprocess.check_output([sys.executable, script], text=True)
     assert output.startswith("12\n") and "pip install" in output and "nvidia-cuda-nvrtc" in output

@@ -21,7 +21,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from arrkernel.cuda.parameters import ParameterLayout
 from arrkernel.errors import KernelFault
 
 INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, NO_DEVICE = 1, 2, 3, 100
@@ -76,8 +75,6 @@ class Event:
 @dataclass
 class Function:
     kernel: object
-    layout: ParameterLayout
-    static_shared: int
     dynamic_limit: int
     module: int
 
@@ -340,19 +337,17 @@ class Driver:
     def cuModuleGetFunction(self, out, module, name):
         ptx, symbol = self._object(module, str), ctypes.string_at(name).decode()
         require(f".entry {symbol}(" in ptx, NOT_FOUND)
-        body = ptx.split(f".entry {symbol}(")[1].split(".entry ")[0]
-        static = sum(map(int, re.findall(r"\.shared \.align \d+ \.b8 \S+\[(\d+)\]", body)))
-        kernel, layout = self._simulator.load_ptx(ptx, symbol), ParameterLayout(ptx, symbol)
-        self._new(out, Function(kernel, layout, static, DEFAULT_SHARED - static, module))
+        kernel = self._simulator.load_ptx(ptx, symbol)
+        self._new(out, Function(kernel, DEFAULT_SHARED - kernel.static_shared, module))
 
     def cuFuncGetAttribute(self, out, attribute, handle):
         require(low(attribute) == 1, NOT_SUPPORTED)
-        put_int(out, self._object(handle, Function).static_shared)
+        put_int(out, self._object(handle, Function).kernel.static_shared)
 
     def cuFuncSetAttribute(self, handle, attribute, value):
         function = self._object(handle, Function)
         require(low(attribute) == 8, NOT_SUPPORTED)
-        require(function.static_shared + low(value) <= 232448)
+        require(function.kernel.static_shared + low(value) <= 232448)
         function.dynamic_limit = low(value)
 
     def cuLaunchKernel(self, handle, gx, gy, gz, bx, by, bz, shared, stream, parameters, extra):
@@ -363,9 +358,9 @@ class Driver:
         require(low(shared) <= function.dynamic_limit)
         _, buffer, _, size = (ctypes.c_uint64 * 4).from_address(extra)
         packed = ctypes.string_at(buffer, ctypes.c_size_t.from_address(size).value)
-        require(not parameters and len(packed) == struct.calcsize(function.layout.format))
-        arguments = struct.unpack(function.layout.format, packed)
-        self._enqueue(stream, lambda: function.kernel.launch(grid, block, low(shared), arguments))
+        require(not parameters and len(packed) == function.kernel.parameter_bytes)
+        launch = function.kernel.launch_packed
+        self._enqueue(stream, lambda: launch(grid, block, low(shared), packed))
 
 
 def ptx_in_cubin(image):

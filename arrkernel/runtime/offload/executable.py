@@ -143,6 +143,7 @@ class DeviceExecutable:
             source=launch.source,
             seconds=completion.seconds,
             counters=completion.counters,
+            completion=completion,
             statements=launched.statements,
             source_spans=launch.source_spans,
             grid=grid,
