@@ -1,6 +1,6 @@
 """A kernel, with the functions that it calls, to the table of ops that the core runs."""
 
-from itertools import takewhile
+from itertools import pairwise, takewhile
 
 import numpy as np
 
@@ -67,7 +67,7 @@ class _Body:
             if labels is not None:
                 leaders.update([index + 1, *(label.index for label in labels)])
         starts = sorted(leaders)
-        self.ends = dict(zip(starts, starts[1:]))
+        self.ends = dict(pairwise(starts))
         self.starts = {start: Label() for start in starts}
         self.graph: dict[int, list[int]] = {starts[-1]: []}
         self.falls_through: set[int] = set()

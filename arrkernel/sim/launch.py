@@ -11,7 +11,7 @@ from arrkernel.cuda.device import Counters
 from arrkernel.sim import faults, services
 from arrkernel.sim.assemble import COLUMNS
 from arrkernel.sim.core import native
-from arrkernel.sim.core.state import Status
+from arrkernel.sim.core.state import Space, Status
 from arrkernel.sim.machine import Setup
 from arrkernel.sim.trace import BlockTrace, Tracer
 
@@ -60,6 +60,8 @@ def run(setup: Setup, progress: Progress | None, tracer: Tracer | None) -> Compl
                 services.serve(setup, printer)
             elif tracer and status in (Status.TRACED_ACCESS, Status.TRACED_PHASE):
                 tracer.record()
+            elif status == Status.UNWRITTEN:
+                raise _race_or_unwritten(setup)
             elif status:
                 raise faults.explain(setup)
             machine.status = Status.RUNNING
@@ -77,6 +79,18 @@ def run(setup: Setup, progress: Progress | None, tracer: Tracer | None) -> Compl
     setup.ops[:, COLUMNS["instructions"]] *= setup.program.is_counted
     trace = tracer.finish() if tracer else None
     return Completion(seconds, printer.text, trace, setup.program.lines, setup.ops[:, _COUNTED])
+
+
+def _race_or_unwritten(setup: Setup) -> Exception:
+    """A read that comes before its write is a race, if the write comes before the next barrier."""
+    machine, unwritten = setup.machine, faults.explain(setup)
+    block = machine.traced_block = machine.warp.block.index
+    machine.traced_warp, machine.tolerates_unwritten, machine.fuel = -1, True, 10 * _SLICE
+    while machine.status in (Status.UNWRITTEN, Status.HOST) and machine.fuel > 0:
+        machine.status, machine.fuel = Status.RUNNING, machine.fuel - 100
+        native("run")(machine.address)
+    is_race = machine.status == Status.RACE and machine.space == Space.SHARED
+    return faults.explain(setup) if is_race and machine.warp.block.index == block else unwritten
 
 
 class _DeadlockWatch:

@@ -180,9 +180,11 @@ class Kernel:
             raise self._refusal(f"a block has {shape.threads} threads, and at most {most_threads}")
         if "reqntid" in bounds and (*bounds["reqntid"], 1, 1)[:3] != shape.block:
             raise self._refusal(f"its block must be {bounds['reqntid']}")
-        if not 0 <= shape.shared <= (room := limits.shared_per_block - self.static_shared):
+        room = limits.shared_per_block - self.static_shared
+        if not 0 <= shape.shared <= room:
             raise self._refusal(
-                f"it asks for {shape.shared:,} bytes of dynamic shared memory, and at most {room:,} are left"
+                f"it asks for {shape.shared:,} bytes of dynamic shared memory,"
+                f" and at most {room:,} are left"
             )
         # Registers go to warps in units of 256, and to a block for four warps at a time.
         warps = -(-shape.threads // 128) * 4

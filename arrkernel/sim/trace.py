@@ -1,4 +1,4 @@
-"""A record of one block, from barrier to barrier, and of the addresses that one of its warps uses."""
+"""A record of one block, from barrier to barrier, and of the addresses that a warp uses."""
 
 import ctypes
 from collections import Counter

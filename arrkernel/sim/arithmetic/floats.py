@@ -170,7 +170,7 @@ def _to_pair(code: Code, name: str, rounding: str, to: str) -> None:
 def _to_integer(
     code: Code, name: str, rounding: str, ftz: str, sat: str, to: str, kind: str
 ) -> None:
-    """Out of range, the result is clamped. A NaN gives zero, or the top bit if 64 bits are in play."""
+    """The result is clamped. A NaN gives zero, or the top bit if either type has 64 bits."""
     a = _read_float(code, kind, ftz).call(_TO_INTEGRAL[rounding])
     bits, signed = 8 * TYPE_SIZES[to], to[0] == "s"
     low, high = -(2 ** (bits - 1)) if signed else 0, 2 ** (bits - signed)

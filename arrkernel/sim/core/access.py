@@ -243,7 +243,7 @@ def deepest_bank(machine: Machine, lanes: int, unit_bits: int) -> int:
 
 @apart
 def perform(machine: Machine, warp: Warp, op: Op, lanes: int, host: int) -> None:
-    ordering = op.scope and (op.releases or warp.has_threads or machine.location_count)
+    ordering = op.scope and (op.releases or warp.has_threads or machine.node_count)
     if ordering and not reserve(machine):
         return
     if op.kind == Kind.ATOMIC:

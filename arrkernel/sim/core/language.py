@@ -66,7 +66,7 @@ class Record:
 
 
 @cache
-def fields(record: type) -> dict[str, Field]:
+def fields(record: Any) -> dict[str, Field]:
     layout, offset = {}, 0
     for name, hint in typing.get_type_hints(record, include_extras=True).items():
         if name == "address":
@@ -84,7 +84,7 @@ def fields(record: type) -> dict[str, Field]:
 
 
 @cache
-def size_of(kind: type) -> int:
+def size_of(kind: Any) -> int:
     return 8 if kind is int else sum(field.nbytes for field in fields(kind).values())
 
 

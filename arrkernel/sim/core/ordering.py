@@ -19,6 +19,7 @@ from arrkernel.sim.core.language import (
     size_of,
 )
 from arrkernel.sim.core.state import (
+    ALL_LANES,
     CLOCK_SHIFT,
     SEARCH_BUCKETS,
     THREAD_SHIFT,
@@ -133,12 +134,17 @@ def record_fence(machine: Machine, warp: Warp, lane: int, time: int, fence: Fenc
     fence.known, fence.node = known, 0
 
 
+def node_for(machine: Machine, warp: Warp, lane: int, fence: Fence) -> int:
+    number = accesses_of(machine, warp, 1 << lane, fence.lanes_time, fence.known)
+    node = machine.nodes[number]
+    node.right = fence.block_known
+    node.warp_time, node.block_time = fence.warp_time, fence.block_time
+    return number
+
+
 def covered_by(machine: Machine, warp: Warp, lane: int, fence: Fence) -> int:
     if fence.lanes_time and not fence.node:
-        fence.node = accesses_of(machine, warp, 1 << lane, fence.lanes_time, fence.known)
-        node = machine.nodes[fence.node]
-        node.right = fence.block_known
-        node.warp_time, node.block_time = fence.warp_time, fence.block_time
+        fence.node = node_for(machine, warp, lane, fence)
     return fence.node
 
 
@@ -160,6 +166,29 @@ def fence(machine: Machine, warp: Warp, op: Op, lanes: int) -> None:
             record_fence(machine, warp, lane, time, thread.block_fence)
             if op.scope == Scope.DEVICE:
                 record_fence(machine, warp, lane, time, thread.device_fence)
+                warp.fenced_lanes |= 1 << lane
+
+
+@apart
+def hand_on_fences(machine: Machine, warp: Warp, lanes: int) -> None:
+    """A fence has sent its thread's writes out, so after a barrier any thread may raise the flag.
+
+    The PTX model wants another fence after the barrier. Hardware and much real code do not.
+    """
+    lanes &= warp.fenced_lanes
+    if not lanes or not reserve(machine):
+        return
+    warp.fenced_lanes &= ~lanes
+    time = number = 0
+    for lane in lanes_of(lanes):
+        fence = warp.threads[lane].device_fence
+        if fence.lanes_time == time:
+            machine.nodes[number].lanes |= 1 << lane
+        else:
+            time, number = fence.lanes_time, node_for(machine, warp, lane, fence)
+            warp.fenced = union(machine, warp.fenced, number)
+        if fence.known != machine.nodes[number].left:
+            warp.fenced = union(machine, warp.fenced, fence.known)
 
 
 @apart
@@ -194,14 +223,16 @@ def publish(machine: Machine, warp: Warp, op: Op, lane: int, key: int, atomic: i
     if not to_block:
         same = to_device and thread.block_fence.lanes_time == thread.device_fence.lanes_time
         to_block = to_device if same else covered_by(machine, warp, lane, thread.block_fence)
+    if op.scope == Scope.DEVICE:
+        to_device = union(machine, to_device, union(machine, warp.fenced, warp.block.fenced))
     location = location_of(machine, key)
     if not location.key:
-        if not to_block:
+        if not to_block and not to_device:
             return
         location.key = key
         machine.location_count += 1
     ours = location.owner == warp.block.index
-    if atomic or (ours and not to_block):
+    if atomic or (ours and not to_block and not to_device):
         to_device = union(machine, to_device, location.to_device)
         to_block = union(machine, to_block, location.to_block if ours else 0)
     location.to_device = to_device
@@ -215,7 +246,10 @@ def synchronise_block(machine: Machine, block: Block) -> None:
     block.barrier_stamp = block.first_stamp | block.barrier_time << CLOCK_SHIFT
     for index in range(machine.block_warps):
         warp = block.warps[index]
+        if warp.fenced_lanes:
+            hand_on_fences(machine, warp, ALL_LANES)
         if warp.has_threads and machine.node_count and reserve(machine):
+            block.fenced, warp.fenced = union(machine, block.fenced, warp.fenced), 0
             for lane in range(32):
                 thread = warp.threads[lane]
                 # CUDA's own "last block finishes" example has no fence after its atomic, only a
@@ -246,6 +280,7 @@ def synchronise_lanes(machine: Machine, warp: Warp, lanes: int) -> None:
                     latest = max(latest, times[32 * lane + other])
             for lane in lanes_of(lanes):
                 times[32 * lane + other] = latest
+    hand_on_fences(machine, warp, lanes)
     if warp.has_threads and machine.node_count and reserve(machine):
         known = seen = 0
         for lane in lanes_of(lanes):

@@ -108,7 +108,7 @@ def start_block(machine: Machine, block: Block) -> None:
     machine.laggard = machine.blocks[random(machine, machine.resident)].address
     block.index, block.live, block.clock = index, machine.block_threads, 1
     block.first_stamp = block.barrier_stamp = index << machine.block_shift
-    block.barrier_time = block.known = block.seen = 0
+    block.barrier_time = block.known = block.seen = block.fenced = 0
     clear(block.barriers.address, BARRIERS * size_of(Barrier))
     for page in range(machine.shared_pages):
         forget(block.pages[page])

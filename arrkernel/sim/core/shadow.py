@@ -146,7 +146,7 @@ def check_lanes(
     block, size, offsets = warp.block, op.size * op.count, machine.offsets
     first, barrier = block.first_stamp, block.barrier_stamp
     stamp = first | block.clock << CLOCK_SHIFT | warp.index << THREAD_SHIFT + 5 | op.site
-    must_be_written = shared and op.kind != Kind.STORE
+    must_be_written = shared and op.kind != Kind.STORE and not machine.tolerates_unwritten
     page_number = -1
     writes = reads = strong_writes = strong_reads = Array[int](0)
     cell_bits = 0

@@ -245,6 +245,8 @@ class Warp(Record):
     meet_time: int
     has_pair_times: int
     has_threads: int
+    fenced_lanes: int  # Lanes whose latest fence of device scope no barrier has handed on.
+    fenced: int
     furthest: int
     furthest_lanes: int
     loaded: int
@@ -280,6 +282,7 @@ class Block(Record):
     barrier_stamp: int
     known: int
     seen: int
+    fenced: int
     barriers: Annotated[Array[Barrier], BARRIERS]
 
 
@@ -320,6 +323,7 @@ class Machine(Record):
     polls: int
     steering: Array[int]  # While a deadlock is suspected: offsets and sizes of registers.
     steering_count: int
+    tolerates_unwritten: int
     traced_block: int
     traced_warp: int
     # Why the core stopped, and where.
