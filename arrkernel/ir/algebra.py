@@ -119,7 +119,9 @@ def _is_never_minus_zero(b: Builder, x: Atom, depth: int = 8) -> bool:
     if (terms := b.operands(x, "add")) and depth:
         return any(_is_never_minus_zero(b, term, depth - 1) for term in reversed(terms))
     factors = b.operands(x, "mul") or b.operands(x, "dot_mul")
-    return factors[0] == factors[1] if factors else bool(b.operands(x, "abs") or b.operands(x, "exp"))
+    return (
+        factors[0] == factors[1] if factors else bool(b.operands(x, "abs") or b.operands(x, "exp"))
+    )
 
 
 def _subtract(b: Builder, x: Atom, y: Atom) -> Atom | None:

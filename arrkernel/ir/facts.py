@@ -20,6 +20,8 @@ class Facts:
     def __init__(self) -> None:
         self._lows: defaultdict[Var, list[Atom]] = defaultdict(list)
         self._highs: defaultdict[Var, list[Atom]] = defaultdict(list)
+        # Facts that bound no single variable, such as `2 * r <= n`: a least value for each sum.
+        self._floors: defaultdict[Atom, list[Atom]] = defaultdict(list)
         self._assumed: list[list[Atom]] = []
         self._steps_left = 0
 
@@ -41,7 +43,11 @@ class Facts:
         if factor == 1 or factor == -1:
             bounds = (self._lows if factor == 1 else self._highs)[var]
             bounds.append(var - atom * factor)
-            self._assumed.append(bounds)
+        else:
+            constant = atom.terms.get((), 0)
+            bounds = self._floors[atom - constant]
+            bounds.append(Const(-constant))
+        self._assumed.append(bounds)
 
     def assume_within(self, var: Var, extent: Atom) -> None:
         self.assume_non_negative(extent - 1 - var)
@@ -71,6 +77,12 @@ class Facts:
         if atom.interval[1] < 0 or self._steps_left <= 0:
             return False
         self._steps_left -= 1
+        if self._floors:
+            constant = atom.terms.get((), 0)
+            if any(
+                low.interval[0] + constant >= 0 for low in self._floors.get(atom - constant, ())
+            ):
+                return True
         var = atom.variables[-1]
         factor = atom.coefficient(var)
         if var in factor.variables:

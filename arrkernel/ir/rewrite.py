@@ -65,7 +65,10 @@ class Rewriter:
     def fresh(self, binders: Sequence[Binder]) -> tuple[Any, ...]:
         """New variables for old. Scalars go first, as the arrays' types may mention them."""
         self.values.update({var: var.fresh() for var in binders if isinstance(var, Var)})
-        self.values.update({a: a.fresh(self.values) for a in binders if isinstance(a, Array)})
+        for old in binders:
+            if isinstance(old, Array):
+                layout = self.each(old.shape), self.each(old.strides)
+                self.values[old] = Array(old.name, old.dtype, *layout)
         return self.each(binders)
 
     def splice(self, block: Block) -> tuple[Any, ...]:

@@ -4,6 +4,9 @@ A bounds check such as `i + 1 < n` holds at every iteration if it holds at the w
 be made once, before any write. That clears the way for vectors, and spares a snapshot of inputs.
 """
 
+from collections import defaultdict
+from collections.abc import Sequence
+
 from arrkernel.ir import (
     FALSE,
     INT64,
@@ -63,6 +66,35 @@ class _Hoister(Restructurer):
             kept.append(inner)
         is_changed = len(kept) < len(s.body.body)
         self.b.adopt(with_blocks(s, [Block(tuple(kept), s.body.results)]) if is_changed else s)
+
+    def arrange(self, body: list[Stmt], escaping: set[Binder]) -> Sequence[Stmt]:
+        """Each check moves up as far as its operands allow, so that all after it can rely on it."""
+        if not any(isinstance(s, Check) for s in body):
+            return body
+        ready: dict[Binder, int] = {}  # The last statement that a variable cannot move above.
+        movable: dict[Binder, Stmt] = {}
+        checks: defaultdict[int, list[Stmt]] = defaultdict(list)
+        for position, s in enumerate(body):
+            if isinstance(s, Check) or is_speculatable(s):
+                position = max((ready.get(var, -1) for var in s.free), default=-1)
+                movable.update(dict.fromkeys(s.binds, s))
+            if isinstance(s, Check):
+                checks[position].append(s)
+            ready.update(dict.fromkeys(s.binds, position))
+        order = {s: position for position, s in enumerate(body)}
+        placed: dict[Stmt, None] = {}
+        for position in range(-1, len(body)):
+            if position >= 0:
+                placed[body[position]] = None
+            for check in checks.get(position, ()):
+                needed, pending = {check}, [check]
+                while pending:
+                    sources = {movable.get(var) for var in pending.pop().free}
+                    fresh = [s for s in sources if s and s not in placed and s not in needed]
+                    needed.update(fresh)
+                    pending += fresh
+                placed.update(dict.fromkeys(sorted(needed, key=order.__getitem__)))
+        return list(placed)
 
     def is_empty(self, s: Stmt) -> Atom:
         empty: Atom = FALSE

@@ -5,10 +5,13 @@ array must be touched at different elements by different trips, or only be accum
 """
 
 from dataclasses import replace
+from typing import Any
+
+import numpy as np
 
 from arrkernel.ir import (
+    BOOL,
     INT64,
-    TRUE,
     ZERO,
     Accumulate,
     Array,
@@ -28,7 +31,12 @@ from arrkernel.ir import (
 )
 from arrkernel.optimise.cost import deepest_points, inner_sweeps, points
 from arrkernel.optimise.footprints import footprints, stay_apart
-from arrkernel.optimise.reductions import reduction_op, with_accumulations, with_float_extrema
+from arrkernel.optimise.reductions import (
+    reduction_op,
+    with_accumulations,
+    with_float_extrema,
+    with_stamp,
+)
 from arrkernel.optimise.structure import Restructurer, alias
 
 _WIDE_BODY = 2**14  # Enough parallel work inside one trip.
@@ -54,30 +62,32 @@ class _Paralleliser(Restructurer):
         if points(s) < self.rows_to_fill and is_wide_inside and inner_sweeps(s):
             return False
         s = with_float_extrema(s)
-        roles = [_last_assignment(s, k) or reduction_op(s, k) for k in range(len(s.carried))]
-        independent = self.with_independent_trips(s) if all(roles) else None
-        if independent is None:
+        roles: list[str | Atom] = []  # A reduction's op, or the stamp of a last value.
+        for position in range(len(s.carried)):
+            if op := reduction_op(s, position):
+                roles.append(op)
+            elif stamped := with_stamp(s, position):
+                s = stamped[0]
+                roles.append(stamped[1])
+            else:
+                return False
+        if (independent := self.with_independent_trips(s)) is None:
             return False
         s, body = independent, list(independent.body.body)
         folds, after = [], []
-        for carried, initial, value, result, role in zip(
-            s.carried, s.initial, s.body.results, s.results, roles
-        ):
-            assert isinstance(carried, Var) and isinstance(result, Var)
-            assert isinstance(initial, Atom) and isinstance(value, Atom)
+        entries: Any = zip(s.carried, s.initial, s.body.results, s.results, roles)
+        for carried, initial, value, result, role in entries:
             total = result.fresh()
             if isinstance(role, str):
                 operator = primitive(role, carried.dtype)
-                body.insert(0, alias(carried, operator.neutral[0]))
                 folds.append(Fold((total,), operator, (value,)))
                 after.append(Op(result, role, (initial, total), span=s.span))
             else:
-                assert role is not None
-                body.insert(0, alias(carried, initial))
-                trip, latest = Var(""), Var("")
-                body.append(Op(trip, "select", (role, s.index, Const(-1))))
-                folds.append(Fold((latest, total), self.latest(initial), (trip, value)))
-                after.append(alias(result, total))
+                operator, stamp, is_assigned = self.latest(carried.dtype), Var(""), Var("", BOOL)
+                folds.append(Fold((stamp, total), operator, (role, value)))
+                after.append(Op(is_assigned, "le", (ZERO, stamp), span=s.span))
+                after.append(Op(result, "select", (is_assigned, total, initial), span=s.span))
+            body.insert(0, alias(carried, operator.neutral[-1]))
         assert s.trips is not None
         extent = self.b.op("max", s.trips, 0)
         updates = self.fold_fixed_accumulations(s, body, folds)
@@ -88,12 +98,12 @@ class _Paralleliser(Restructurer):
             self.b.branch(self.b.op("lt", ZERO, extent), lambda: self.update(updates))
         return True
 
-    def latest(self, initial: Atom) -> Operator:
+    def latest(self, dtype: np.dtype) -> Operator:
         def combine(left: tuple[Var, ...], right: tuple[Var, ...]) -> list[Atom]:
             is_later = self.b.op("lt", left[0], right[0])
             return [self.b.select(is_later, new, old) for old, new in zip(left, right)]
 
-        return self.b.operator([INT64, initial.dtype], combine, [Const(-1), initial], True)
+        return self.b.operator([INT64, dtype], combine, [Const(-1), Const(0, dtype)], True)
 
     def with_independent_trips(self, s: Loop) -> Loop | None:
         """The loop, with accumulations where it needs them, if its trips cannot conflict."""
@@ -132,16 +142,3 @@ class _Paralleliser(Restructurer):
         for x in updates:
             (array,), op = x.arrays, x.operator.primitive or ""
             self.b.store(array, x.indices, self.b.op(op, self.b.load(array, x.indices), *x.values))
-
-
-def _last_assignment(s: Loop, position: int) -> Atom | None:
-    """When a trip assigns a carried scalar that no trip reads."""
-    carried, value = s.carried[position], s.body.results[position]
-    others = s.body.results[:position] + s.body.results[position + 1 :]
-    if carried not in s.body.free:
-        return TRUE
-    choice = next((x for x in s.body.body if value in x.binds), None)
-    if not (isinstance(choice, Op) and choice.op == "select" and choice.args[2] is carried):
-        return None
-    rest = Block(tuple(x for x in s.body.body if x is not choice), (*others, *choice.args[:2]))
-    return None if {carried, value} & rest.free else choice.args[0]

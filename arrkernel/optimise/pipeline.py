@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from arrkernel.ir import Loop, Program, check_program, walk
+from arrkernel.ir import Check, Loop, Program, check_program, walk
 from arrkernel.optimise.contract import contract
 from arrkernel.optimise.dead_code import remove_dead_code
 from arrkernel.optimise.decisions import Decision
@@ -11,6 +11,7 @@ from arrkernel.optimise.distribute import distribute
 from arrkernel.optimise.fuse import merge_sweeps
 from arrkernel.optimise.hoist import hoist_invariants
 from arrkernel.optimise.inline import inline_producers
+from arrkernel.optimise.last_values import peel_last_trips, recompute_last_scalars
 from arrkernel.optimise.nests import collapse_axes, flatten_nests
 from arrkernel.optimise.parallelise import parallelise_loops
 from arrkernel.optimise.simplify import simplify
@@ -50,8 +51,11 @@ def optimise(
     if verify:
         check_program(program)
     run("simplify", simplify)
-    if any(isinstance(s, Loop) for s in walk(program.body)):
-        run("hoist from loops", hoist_invariants)
+    kinds = {type(s) for s in walk(program.body)}
+    if kinds & {Check, Loop}:
+        run("hoist checks", hoist_invariants, tidy=True)
+    if Loop in kinds:
+        run("last values", _settle_last_values)
         run("loops to sweeps", lambda p: parallelise_loops(p, rows_to_fill), tidy=True)
         run("flatten loop nests", flatten_nests)
     if fuse:
@@ -68,6 +72,13 @@ def optimise(
 
 def _without_leftovers(before: Program, after: Program) -> Program:
     return before if after is before else remove_dead_code(after)
+
+
+def _settle_last_values(program: Program) -> Program:
+    for step in (recompute_last_scalars, peel_last_trips, peel_last_trips):
+        changed = step(program)
+        program = program if changed is program else simplify(changed)
+    return program
 
 
 def _fuse(program: Program, decisions: list[Decision]) -> Program:
