@@ -10,13 +10,14 @@ anything else            a gather or a scatter
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from arrkernel import ir
-from arrkernel.cpu import transpose, vectors
+from arrkernel.cpu import vectors
 from arrkernel.cpu.code import BITS, Code, Value, constant, constants, element_of
 from arrkernel.cpu.context import SCALAR, Context
 from arrkernel.cpu.folds import fold_lanes
-from arrkernel.cpu.staging import LONGEST_SHUFFLED_STEP, RowCopy
+from arrkernel.cpu.staging import LONGEST_SHUFFLED_STEP
 from arrkernel.cpu.uniformity import Pattern, pattern_of
 
 
@@ -32,7 +33,7 @@ class Place:
             self.pattern = Pattern(offset, ir.ZERO, ir.ZERO)
         else:
             self.pattern = pattern_of(offset, self.gang.var, context.is_varying)
-        self.is_private = pointer.lanes > 1
+        self.is_private = pointer.lanes > 1 and self.lanes > 1
         if self.is_private:
             start, stride, irregular = (part * pointer.lanes for part in self.pattern)
             self.pattern = Pattern(start, stride + 1, irregular)
@@ -75,16 +76,16 @@ class Place:
         code, step, mask = self.code, self.step, self.gang.mask
         value = self.stored(value)
         if step == 0 and value.lanes == 1:
-            self._store(self.start, value, None)
+            self.store(self.start, value, None)
             return
         value = code.broadcast(value, self.lanes)
         rank = self.context.ranks.get(self.pattern.irregular)
         if step == 1:
             is_padding = self.is_private and self.gang.count
-            self._store(self.start, value, None if is_padding else mask, streams)
+            self.store(self.start, value, None if is_padding else mask, streams)
         elif step == -1:
             backwards = mask and vectors.reverse(code, mask)
-            self._store(self._at(1 - self.lanes), vectors.reverse(code, value), backwards)
+            self.store(self._at(1 - self.lanes), vectors.reverse(code, value), backwards)
         elif rank and rank.flags == mask and self.pattern.stride == 0:
             self._write_packed(
                 code.offset(self._at(1), self.element, rank.before), value, rank.flags
@@ -108,7 +109,7 @@ class Place:
             if None in columns:
                 present = [int(columns[at % step] is not None) for at in positions]
                 mask = vectors.both(code, mask, constants(present, "i1"))
-            self._store(self._at(part * lanes), vectors.shuffle(code, picks, joined), mask, streams)
+            self.store(self._at(part * lanes), vectors.shuffle(code, picks, joined), mask, streams)
 
     def stored(self, value: Value) -> Value:
         return self.code.resize(value, "i8") if value.element == "i1" else value
@@ -153,7 +154,7 @@ class Place:
             count = vectors.count_lanes(code, kept)
             filled = code.compare("slt", vectors.iota(lanes, "i32"), code.resize(count, "i32"))
             packed = vectors.compress(code, part, kept, machine, self.context.module.definitions)
-            self._store(address, packed, filled)
+            self.store(address, packed, filled)
             address = code.offset(address, self.element, count)
 
     def _is_from_index(self) -> bool:
@@ -181,7 +182,7 @@ class Place:
         arguments = self._aligned(address), mask, zeros
         return self.code.call(self.element, "llvm.masked.load", *arguments, lanes=lanes)
 
-    def _store(
+    def store(
         self, address: Value, value: Value, mask: Value | None, streams: bool = False
     ) -> None:
         if mask:
@@ -213,13 +214,34 @@ class _Record:
     fields: dict[int, tuple[Place, Value]] = field(default_factory=dict)
 
 
+class _Update(NamedTuple):
+    operator: ir.Operator
+    places: Sequence[Place]
+    values: Sequence[Value]
+
+
 class Stores:
-    """The stores of one block. Those that together fill records, such as the two parts of complex
-    numbers, wait for each other and are written as whole vectors."""
+    """The writes of one block. Stores that together fill records, such as the two parts of complex
+    numbers, wait for each other and are written as whole vectors. Histogram updates wait too, and
+    then share one loop over the lanes."""
 
     def __init__(self, context: Context) -> None:
         self.context = context
         self.waiting: dict[ir.Array, _Record] = {}
+        self.updates: list[_Update] = []
+
+    def accumulate(self, s: ir.Accumulate) -> None:
+        context, gang = self.context, self.context.gang
+        places = [Place(context, array, array.offset(s.indices)) for array in s.arrays]
+        values = context.atoms(s.values)
+        if gang.lanes > 1 and not all(place.is_private or place.step for place in places):
+            if any(place.step != 0 for place in places):
+                self.updates.append(_Update(s.operator, places, values))
+                return
+            values = fold_lanes(context, s.operator, values, gang)
+        for array in s.arrays:
+            self.flush(array)
+        _update(context, s.operator, places, values)
 
     def store(self, s: ir.Store) -> None:
         context, offset = self.context, self.context.planner.costs.offset(s)
@@ -247,47 +269,16 @@ class Stores:
 
     def flush(self, touched: ir.Array | None = None) -> None:
         """Write what waits: all of it, or what may overlap an array."""
-        for array in list(self.waiting):
-            if touched is None or self.context.planner.aliases.overlap(array, touched):
-                for place, value in self.waiting.pop(array).fields.values():
-                    place.write(value)
 
+        def is_due(array: ir.Array) -> bool:
+            return touched is None or self.context.planner.aliases.overlap(array, touched)
 
-def copy_row(context: Context, s: RowCopy) -> None:
-    code, gang, size = context.code, context.gang, s.array.dtype.itemsize
-    length, row = context.atom(s.row.size), context.pointers[s.row].address
-    outside = Place(context, s.array, s.offset)
-    if outside.step == 1 or s.stride != 1 or size < 4:
-        var = ir.Var("k")
-        with code.counted(0, length) as context.values[var]:
-            places = [
-                Place(context, s.array, s.offset + s.stride * var),
-                Place(context, s.row, var),
-            ]
-            places[not s.is_back].write(places[s.is_back].read())
-        return
-    lanes, spacing = constant(gang.lanes), context.atom(outside.pattern.stride)
-    rows = gang.count or lanes
-    symbol, support = transpose.define(size, context.machine)
-    context.module.linked.append(support)
-    if s.is_back:
-        code.call("void", symbol, outside.start, spacing, row, lanes, length, rows)
-        return
-    # What idle lanes compute with does not matter, but stray subnormal numbers would be slow.
-    with code.when(code.compare("ne", rows, lanes), rare=True):
-        code.call("void", "llvm.memset", row, "i8 0", code.mul(length, gang.lanes * size), "i1 0")
-    code.call("void", symbol, row, lanes, outside.start, spacing, rows, length)
-
-
-def accumulate(context: Context, s: ir.Accumulate) -> None:
-    places = [Place(context, array, array.offset(s.indices)) for array in s.arrays]
-    values, gang = context.atoms(s.values), context.gang
-    if gang.lanes == 1 or all(place.is_private or place.step for place in places):
-        _update(context, s.operator, places, values)
-    elif all(place.step == 0 for place in places):
-        _update(context, s.operator, places, fold_lanes(context, s.operator, values, gang))
-    else:
-        _update_lane_by_lane(context, s, places, values)
+        for array in list(filter(is_due, self.waiting)):
+            for place, value in self.waiting.pop(array).fields.values():
+                place.write(value)
+        if any(is_due(place.array) for update in self.updates for place in update.places):
+            updates, self.updates = self.updates, []
+            _update_lane_by_lane(self.context, updates)
 
 
 def _update(
@@ -298,27 +289,28 @@ def _update(
         place.write(value)
 
 
-def _update_lane_by_lane(
-    context: Context, s: ir.Accumulate, places: Sequence[Place], values: Sequence[Value]
-) -> None:
+def _update_lane_by_lane(context: Context, updates: Sequence[_Update]) -> None:
     """Lanes may name the same element, so they take turns."""
     code, gang = context.code, context.gang
-    distances = [_Spilled(code, place.distances()) for place in places]
-    operands = [_Spilled(code, value) for value in values]
+    distances = {place: place.distances() for each in updates for place in each.places}
+    needed = [*distances.values(), *(value for each in updates for value in each.values)]
+    spilled = {value: _Spilled(code, value) for value in dict.fromkeys(needed)}
 
     def update(lane: Value) -> None:
-        scalars = []
+        scalars = {value: stored.lane(lane) for value, stored in spilled.items()}
         with context.changed(gang=SCALAR):
-            for place, distance in zip(places, distances):
-                scalar = Place(context, place.array, ir.ZERO)
-                scalar.step = 0
-                scalar.start = code.offset(place.start, place.element, distance.lane(lane))
-                scalars.append(scalar)
-            _update(context, s.operator, scalars, [operand.lane(lane) for operand in operands])
+            for operator, places, values in updates:
+                elements = [Place(context, place.array, ir.ZERO) for place in places]
+                for element, place in zip(elements, places):
+                    element.start = code.offset(
+                        place.start, place.element, scalars[distances[place]]
+                    )
+                _update(context, operator, elements, [scalars[value] for value in values])
 
     if gang.mask is None:
         is_hot = context.repeats * gang.lanes >= context.tuning.hot_cycles
-        unrolled = min(gang.lanes, 8) if is_hot and s.operator.primitive else 1
+        is_simple = all(each.operator.primitive for each in updates)
+        unrolled = min(gang.lanes, 16) if is_hot and is_simple else 1
         with code.counted(0, gang.lanes, unrolled) as first:
             for lane in range(unrolled):
                 update(code.add(first, lane))

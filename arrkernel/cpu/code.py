@@ -277,9 +277,13 @@ class Code:
         """A loop over `range(begin, end, step)`, with its test at the bottom."""
         first, last = self.alike(begin, end)
         counter = self.cell(first)
-        with self.when(self.compare("slt", first, last)), self.forever() as after:
-            at = counter.get()
-            yield at
-            following = self.binary("add nsw", at, step)
-            counter.set(following)
-            self.leave_if(self.compare("sge", following, last), after)
+        with self.when(self.compare("slt", first, last)):
+            # With a test for equality, LLVM leaves the loop as one block and one counter.
+            if step > 1:
+                last = self.add(first, self.mul(self.divide_up(self.sub(last, first), step), step))
+            with self.forever() as after:
+                at = counter.get()
+                yield at
+                following = self.binary("add nsw", at, step)
+                counter.set(following)
+                self.leave_if(self.compare("eq", following, last), after)

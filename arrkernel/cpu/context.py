@@ -64,6 +64,9 @@ class Module:
         self.checks: list[ir.Check] = []
         self.notes: list[str] = []  # How each sweep runs, in words.
         self.uses_threads = False
+        # These stay off the stack, where AMD's cores mispredict which loads meet which stores.
+        updates = (s for s in ir.walk(program) if isinstance(s, ir.Accumulate))
+        self.histograms = {array for update in updates for array in update.arrays}
         self.linked: list[Support] = []
         self.numbers = itertools.count()
         self._regions: dict[ir.Array, int] = {}
@@ -109,8 +112,8 @@ class Context(ABC):
         self.aligned: set[ir.Array] = set()  # Arrays that start a cache line.
 
     @abstractmethod
-    def block(self, block: ir.Block) -> list[Any]:
-        """Write a block, and return a value or a pointer for each of its results."""
+    def block(self, block: ir.Block, after: Callable[[ir.Stmt], None] | None = None) -> list[Any]:
+        """Write a block, calling `after` with each statement. Returns its values and pointers."""
 
     @abstractmethod
     def statement(self, statement: ir.Stmt) -> None: ...
@@ -173,6 +176,17 @@ class Context(ABC):
         is_scalar = lanes == 1 and not any(map(self.is_varying, operator.free))
         with self.changed(gang=SCALAR if is_scalar else self.gang, may_thread=False):
             return [self.code.broadcast(v, max(lanes, v.lanes)) for v in self.block(operator.body)]
+
+    def should_stream(self, array: ir.Array) -> bool:
+        """Whether an array is too large to be worth caching as it is written, and is aligned."""
+        nest = self.outermost
+        return (
+            array in self.aligned
+            and array.size.estimate() * array.dtype.itemsize >= self.tuning.stream_bytes
+            and nest is not None
+            and array in nest.free
+            and array not in ir.effects(nest).reads
+        )
 
     # Failure
 

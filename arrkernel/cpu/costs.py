@@ -156,8 +156,7 @@ class Costs:
                 size = max(s.array.size.estimate(), 1) * s.array.dtype.itemsize * lanes.width
                 return 2 + size / self.machine.vector_bytes
             case RowCopy():
-                assert lanes.var is not None
-                is_packing = s.offset.coefficient(lanes.var) == 1
+                is_packing = lanes.var is not None and s.offset.coefficient(lanes.var) == 1
                 each = 2 if is_packing else 3.5 if s.stride == 1 else 1.5 * lanes.width
                 return 10 + each * s.row.size.estimate() * self.registers(s.row.dtype, lanes.width)
             case ir.Scan():

@@ -4,18 +4,20 @@ Where the lanes of a gang disagree about a branch, both arms run, each under its
 disagree about a loop, it goes on until the last of them has finished.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from arrkernel import ir
 from arrkernel.cpu import tasks, vectors
-from arrkernel.cpu.access import Place, Stores, accumulate, copy_row
+from arrkernel.cpu.access import Place, Stores
 from arrkernel.cpu.code import Cell, Value, constant, element_of
 from arrkernel.cpu.context import FIRST_CHECK, Context, Module
 from arrkernel.cpu.costs import Lanes, likely_extents
 from arrkernel.cpu.nests import Nest
 from arrkernel.cpu.ownership import Lifetimes, Pointer
 from arrkernel.cpu.planner import Plan
+from arrkernel.cpu.readahead import Prefetch
+from arrkernel.cpu.rows import copy_row
 from arrkernel.cpu.stages import stages_of
 from arrkernel.cpu.staging import RowCopy
 
@@ -54,18 +56,23 @@ class Emitter(Context):
         self.kept: list[tuple[int, Cell]] = []  # Slots that outlive a trip, and their sizes.
         self.depth = 0  # Of loops and sweeps.
 
-    def block(self, block: ir.Block) -> list[Any]:
-        return self.run_block(block)[0]
+    def block(self, block: ir.Block, after: Callable[[ir.Stmt], None] | None = None) -> list[Any]:
+        return self.run_block(block, after)[0]
 
-    def run_block(self, block: ir.Block) -> tuple[list[Any], list[int]]:
+    def run_block(
+        self, block: ir.Block, after: Callable[[ir.Stmt], None] | None = None
+    ) -> tuple[list[Any], list[int]]:
         """The block's results, and the slots that it has filled for them."""
         lifetimes, stores = Lifetimes(block, self.slots), Stores(self)
         with self.changed(lifetimes=lifetimes, stores=stores):
             for position, s in enumerate(block.body):
-                if stores.waiting and not isinstance(s, ir.Op | ir.Store):
+                if not isinstance(s, ir.Op | ir.Check | ir.Store | ir.Accumulate):
                     stores.flush(s.array if isinstance(s, ir.Load) else None)
                 self.statement(s)
+                if after:
+                    after(s)
                 if lifetimes.needed_until:
+                    stores.flush()
                     arrays = [a for a in s.binds if isinstance(a, ir.Array)]
                     lifetimes.after(position, [(array, self.pointers[array]) for array in arrays])
             stores.flush()
@@ -80,9 +87,11 @@ class Emitter(Context):
             case ir.Store():
                 self.stores.store(s)
             case ir.Accumulate():
-                accumulate(self, s)
+                self.stores.accumulate(s)
             case RowCopy():
                 copy_row(self, s)
+            case Prefetch():
+                self._prefetch(s)
             case ir.Check():
                 self._check(s)
             case ir.Scan():
@@ -150,13 +159,22 @@ class Emitter(Context):
 
     # Memory
 
+    def _prefetch(self, s: Prefetch) -> None:
+        size = s.array.dtype.itemsize
+        offset = self.atom(s.offset * size, at_first_lane=True)
+        start = self.code.offset(self.pointers[s.array].address, "i8", offset)
+        for line in range(0, self.gang.lanes * size, 64) if self.gang.lanes > 1 else ():
+            address = self.code.offset(start, "i8", line)
+            self.code.call("void", "llvm.prefetch", address, "i32 0", "i32 2", "i32 1")
+
     def _alloc(self, s: ir.Alloc) -> None:
         code, array, lanes = self.code, s.array, self.gang.lanes
         width = array.dtype.itemsize * lanes
         most = max(array.size.interval[1], 1) * width
         results = self.lifetimes.block.results
         escapes = not self.planner.aliases.closure([array]).isdisjoint(results)
-        if not escapes and most <= min(self.tuning.stack_bytes, self.stack_left):
+        fits_stack = most <= min(self.tuning.stack_bytes, self.stack_left)
+        if not escapes and fits_stack and array not in self.module.histograms:
             self.stack_left -= most
             pointer = Pointer(code.stack(f"[{most} x i8]", 64), lanes=lanes)
         elif not escapes and self.depth and (self.outermost or most <= _KEPT_BYTES):
@@ -195,15 +213,19 @@ class Emitter(Context):
 
     def _slots_for(self, s: ir.If | ir.Loop, arrays: Sequence[ir.Array]) -> list[int]:
         """A slot for each array that a statement hands on, unless it only permutes outer ones."""
-        if not arrays:
-            return []
-        aliases = self.planner.aliases.closure(arrays)
-        if not any(isinstance(each, ir.Alloc) and each.array in aliases for each in ir.walk(s)):
+        if not arrays or not self._hands_on_fresh_memory(s):
             return []
         slots = [self.slots.new() for _ in arrays]
         for slot in slots:
             self.lifetimes.own(slot)
         return slots
+
+    def _hands_on_fresh_memory(self, s: ir.Stmt) -> bool:
+        for block in (block for each in ir.walk(s) for block in each.blocks):
+            fresh = (each.array for each in block.body if isinstance(each, ir.Alloc))
+            if block.results and not self.planner.aliases.closure(fresh).isdisjoint(block.results):
+                return True
+        return False
 
     def _holders(self, s: ir.Stmt, binder: ir.Binder, own: Sequence[int]) -> frozenset[int]:
         if not isinstance(binder, ir.Array):

@@ -18,11 +18,11 @@ from arrkernel.cpu.folds import (
     scan_lanes,
 )
 from arrkernel.cpu.planner import Plan, Tail
-from arrkernel.cpu.sharing import definition
+from arrkernel.cpu.sharing import definition, joins_of
 
 _PLAIN_RUN = 32  # Terms that a float sum adds before it settles.
 _PLAIN_PRODUCTS = 4096  # BLAS, too, adds up a matrix product plainly.
-_SHORTEST_STREAM = 1024  # Bytes. Shorter rows are mostly partial cache lines.
+_SHORTEST_ALIGNED_ROW = 1024  # Bytes. Shorter rows are mostly partial cache lines.
 
 
 class Nest:
@@ -39,12 +39,18 @@ class Nest:
         self.sharing = context.planner.sharing(sweep)
         self.has_lanes = plan.lane_axis is not None
         self.ranges = [(constant(0), extent) for extent in context.atoms(sweep.extents)]
-        self.is_part = part is not None
         if part is not None and plan.thread_axis is not None:
             self.ranges[plan.thread_axis] = part
         self.outer_mask = context.gang.mask
         self.varying = context.varying_in(sweep)
         self.folds = [self._start_fold(fold) for fold in sweep.folds]
+        self.ready_after: dict[ir.Stmt, list[ir.Fold]] = {}
+        definers: dict[ir.Value, ir.Stmt] = (
+            {var: s for s in sweep.body.body for var in s.binds} if sweep.folds else {}
+        )
+        for fold in sweep.folds:
+            if fold.operator.primitive and (definer := definers.get(fold.values[0])):
+                self.ready_after.setdefault(definer, []).append(fold)
         for scan in sweep.scans:
             carry = Running(context, scan.operator, self._lanes_of(scan), (carries or {}).get(scan))
             context.scanners[scan] = partial(self._scan, scan, carry)
@@ -94,18 +100,28 @@ class Nest:
             context.ranks[scan.results[0]] = count_flags(context, flag, carry)
         context.values.update(zip(scan.results, prefixes))
 
+    def _absorb(self, fold: ir.Fold, running: Running) -> None:
+        context, gang = self.context, self.context.gang
+        values = context.atoms(fold.values)
+        if self.has_lanes and (flag := counted_flag(self.sweep, fold)) is not None:
+            count_flags(context, flag, running)
+        elif self.has_lanes and not fold.operator.commutes:
+            running.absorb(fold_lanes(context, fold.operator, values, gang))
+        else:
+            running.absorb(values, None if gang.mask == self.outer_mask else gang.mask)
+
     def _point(self) -> None:
+        """A fold takes its values as soon as they exist, so that they need not hold registers."""
         context, code = self.context, self.code
-        context.block(self.sweep.body)
-        gang = context.gang
-        for fold, running in zip(self.sweep.folds, self.folds):
-            values = context.atoms(fold.values)
-            if self.has_lanes and (flag := counted_flag(self.sweep, fold)) is not None:
-                count_flags(context, flag, running)
-            elif self.has_lanes and not fold.operator.commutes:
-                running.absorb(fold_lanes(context, fold.operator, values, gang))
-            else:
-                running.absorb(values, None if gang.mask == self.outer_mask else gang.mask)
+        waiting = dict(zip(self.sweep.folds, self.folds))
+
+        def absorb_ready(statement: ir.Stmt) -> None:
+            for fold in self.ready_after.get(statement, ()):
+                self._absorb(fold, waiting.pop(fold))
+
+        context.block(self.sweep.body, absorb_ready if waiting else None)
+        for fold, running in waiting.items():
+            self._absorb(fold, running)
         if self.steps:
             steps = code.add(self.steps.get(), 1)
             self.steps.set(steps)
@@ -154,7 +170,8 @@ class Nest:
     def _vector_loop(self, axis: int, inside: Callable[[], None]) -> None:
         context, code, width = self.context, self.code, self.plan.width
         var, (begin, end) = self.sweep.indices[axis], self.ranges[axis]
-        streams = self._streamed_stores(axis)
+        leader = self._store_to_align(axis)
+        streams = [s for s in self._long_stores(axis) if self._streams_with(s, leader)]
 
         def step(first: Value, count: Value | None = None) -> None:
             if count is None:
@@ -173,20 +190,17 @@ class Nest:
                 step(at)
             return rest
 
-        if streams:
+        if leader:
             # A partial step reaches a boundary, full ones follow, and a partial one finishes.
             position = code.cell(begin)
             with code.forever() as done:
                 first = position.get()
                 code.leave_if(code.compare("sge", first, end), done)
                 context.values[var] = first
-                offset = context.atom(context.planner.costs.offset(streams[0]))
-                to_boundary = code.binary("and", code.sub(0, offset), width - 1)
-                left = code.sub(end, first)
-                is_short = code.compare("slt", left, width)
-                count = code.select(code.compare("eq", to_boundary, 0), width, to_boundary)
-                count = code.least(count, left)
-                with code.when(code.binary("or", is_short, code.compare("ne", to_boundary, 0))):
+                to_boundary = self._to_boundary(leader)
+                left, is_aligned = code.sub(end, first), code.compare("eq", to_boundary, 0)
+                count = code.least(code.select(is_aligned, width, to_boundary), left)
+                with code.when(code.compare("slt", count, width)):
                     step(first, count)
                     position.set(code.add(first, count))
                 position.set(full_steps(position.get()))
@@ -211,27 +225,57 @@ class Nest:
             with code.when(code.compare("slt", remainder, end)):
                 step(remainder, code.sub(end, remainder))
 
-    def _streamed_stores(self, axis: int) -> list[ir.Store]:
-        """Stores of long rows to large fresh arrays, at one offset so that all align at once."""
-        context, sweep = self.context, self.sweep
-        found: list[ir.Store] = []
+    # Alignment
+
+    def _long_stores(self, axis: int) -> list[ir.Store]:
+        """The stores that fill whole vectors along rows of several."""
+        sweep, context = self.sweep, self.context
         if axis != self.plan.order[-1] or not self.sharing.is_innermost:
             return []
-        assert context.outermost is not None
+        found, known = [], sweep.free.union(sweep.indices)
         for s in sweep.body.body:
-            if not isinstance(s, ir.Store) or s.array not in context.aligned:
-                continue
-            size, offset = s.array.dtype.itemsize, context.planner.costs.offset(s)
-            if (
-                s.array.size.estimate() * size >= context.tuning.stream_bytes
-                and likely_extents(sweep)[axis] * size
-                >= min(_SHORTEST_STREAM, context.tuning.stream_bytes)
-                and self.plan.width * size >= context.machine.vector_bytes
-                and offset.coefficient(sweep.indices[axis]) == 1
-                and sweep.free.union(sweep.indices).issuperset(offset.variables)
-                and s.array in context.outermost.free
-                and s.array not in ir.effects(context.outermost).reads
-                and (not found or offset == context.planner.costs.offset(found[0]))
-            ):
-                found.append(s)
+            if isinstance(s, ir.Store) and s.array in sweep.free:
+                size, offset = s.array.dtype.itemsize, context.planner.costs.offset(s)
+                shortest = min(_SHORTEST_ALIGNED_ROW, context.tuning.stream_bytes)
+                if (
+                    likely_extents(sweep)[axis] * size >= shortest
+                    and self.plan.width * size >= context.machine.vector_bytes
+                    and offset.coefficient(sweep.indices[axis]) == 1
+                    and known.issuperset(offset.variables)
+                ):
+                    found.append(s)
         return found
+
+    def _store_to_align(self, axis: int) -> ir.Store | None:
+        """A store that is worth a partial first step. Where that step ends must not depend on an
+        address that the caller chose if it affects how floats are grouped."""
+        context, stores = self.context, self._long_stores(axis)
+        for s in stores:
+            if context.should_stream(s.array):
+                return s
+        regroups = any(
+            var.dtype.kind == "f" and join.operator.primitive not in ("min", "max")
+            for join in joins_of(self.sweep)
+            for var in join.results
+        )
+        if not stores or regroups or not self.plan.is_hot:
+            return None
+        offset = context.planner.costs.offset(stores[0]) - self.sweep.indices[axis]
+        is_aligned = all(factor % self.plan.width == 0 for factor in offset.terms.values())
+        return None if is_aligned and stores[0].array in context.aligned else stores[0]
+
+    def _streams_with(self, s: ir.Store, leader: ir.Store | None) -> bool:
+        offset, should_stream = self.context.planner.costs.offset, self.context.should_stream
+        if leader is None or not should_stream(leader.array):
+            return False
+        return should_stream(s.array) and offset(s) == offset(leader)
+
+    def _to_boundary(self, s: ir.Store) -> Value:
+        """How many elements a store is short of a boundary between vectors."""
+        context, code, size = self.context, self.code, s.array.dtype.itemsize
+        position = context.atom(context.planner.costs.offset(s))
+        if s.array in context.aligned:
+            return code.binary("and", code.sub(0, position), self.plan.width - 1)
+        address = code.convert("ptrtoint", context.pointers[s.array].address, "i64")
+        position = code.add(position, code.binary("udiv", address, size))
+        return code.binary("and", code.sub(0, position), context.machine.vector_bytes // size - 1)

@@ -14,6 +14,8 @@ from functools import cache
 
 from arrkernel import ir
 from arrkernel.cpu.costs import Costs, Lanes, Sizes, likely_extents
+from arrkernel.cpu.machine import cache_bytes
+from arrkernel.cpu.readahead import read_ahead
 from arrkernel.cpu.sharing import Sharing, arrays_of
 from arrkernel.cpu.staging import stage_rows
 from arrkernel.cpu.tiling import cut_into_strips, jam
@@ -24,6 +26,7 @@ MOST_LANES = 64
 _MOST_PRIVATE_BYTES = 1 << 20
 _MOST_WIDENED_STATEMENTS = 128
 _MOST_JAMMED_STATEMENTS = 48
+_MATH_COST = 20
 _JAMMED = 0.5  # What jamming leaves of a nest's cost.
 _TRANSPOSED_STRIP = 64
 _PRODUCT_STRIP = 192
@@ -44,6 +47,7 @@ class Plan:
     lane_axis: int | None = None
     width: int = 1
     tail: Tail = Tail.NONE
+    is_hot: bool = False
     thread_axis: int | None = None
     histograms: tuple[ir.Accumulate, ...] = ()  # Those that each thread has its own copy of.
 
@@ -112,10 +116,14 @@ class Planner:
             if plan.cycles < best.cycles or (self.tuning.lanes == "outer" and chosen[1] is sweep):
                 best, chosen = plan, (setup, staged)
         setup, shape = chosen
-        if shape is sweep and best is self._cheapest(sweep):
+        if best is not self._cheapest(sweep):
+            shape, best = self._jam(shape, best)
+        elif best.lane_axis is not None:
             return chosen
-        shape, plan = self._jam(shape, best)
-        self.given[shape] = plan
+        under = Lanes(best.width, None, set())
+        cost = lambda s: self.costs.block(ir.Block((s,)), under)
+        shape = read_ahead(shape, best.width, cost, self.tuning.stream_bytes // 4)
+        self.given[shape] = best
         return setup, shape
 
     def _shapes(self, sweep: ir.Sweep) -> Iterator[tuple[list[ir.Stmt], ir.Sweep, int]]:
@@ -159,7 +167,11 @@ class Planner:
             for sweeps in inner
             for s in sweeps
         )
-        fits = (f for f in (4, 2) if f * live * 8 <= registers and self._suits(sweep, plan, f))
+        fits = (
+            f
+            for f in (4, 2)
+            if f * live * 8 <= registers and self._suits(sweep, plan, f, _MOST_PRIVATE_BYTES // 2)
+        )
         factor = next(fits, 1)
         written = self.aliases.closure(ir.effects(sweep).writes)
         body: list[ir.Stmt] = []
@@ -241,7 +253,7 @@ class Planner:
             tail = Tail.MASKED
         else:
             tail = Tail.SEPARATE
-        return replace(plan, width=width, tail=tail)
+        return replace(plan, width=width, tail=tail, is_hot=is_hot)
 
     def _widening(self, sweep: ir.Sweep, plan: Plan) -> int:
         """How many registers a value gets, so that chains of dependent ops overlap."""
@@ -251,24 +263,26 @@ class Planner:
         for s in sharing.statements:
             if isinstance(s, ir.Sweep | ir.Loop | ir.Scan) and s not in sweep.scans:
                 chains += s.binds
-        if not chains or sweep.scans:
+        ops = (s for s in sharing.statements if isinstance(s, ir.Op))
+        has_math = any(ir.OPS[s.op].cost >= _MATH_COST for s in ops)
+        if not (chains or has_math) or sweep.scans or sweep.segment:
             return 1
         live = sum(self.costs.registers(var.dtype, plan.width) for var in chains)
         for factor in (4, 2):
             if (
                 live * factor <= self.tuning.machine.vector_registers / 2
                 and len(sharing.statements) * factor <= _MOST_WIDENED_STATEMENTS
-                and self._suits(sweep, plan, factor)
+                and self._suits(sweep, plan, factor, cache_bytes(1) * 2 // 3)
             ):
                 return factor
         return 1
 
-    def _suits(self, sweep: ir.Sweep, plan: Plan, factor: int) -> bool:
+    def _suits(self, sweep: ir.Sweep, plan: Plan, factor: int, room: int) -> bool:
         """Whether that many times the lanes would be busy, and their own arrays stay in cache."""
         assert plan.lane_axis is not None
         extent, width = likely_extents(sweep)[plan.lane_axis], plan.width * factor
         padded, tight = (math.ceil(extent / lanes) * lanes for lanes in (width, plan.width))
-        is_cached = _private_bytes(self.sharing(sweep)) * width <= _MOST_PRIVATE_BYTES / 2
+        is_cached = _private_bytes(self.sharing(sweep)) * width <= room
         return width <= MOST_LANES and padded <= 1.1 * tight and is_cached
 
     # Threads

@@ -62,10 +62,9 @@ class Arithmetic:
         return code.freeze(result) if op in ("shl", "shr") else result
 
     def _extremum(self, op: str, old: Value, new: Value) -> Value:
-        """x86's own instruction keeps a NaN in `old`, so only one in `new` needs a blend."""
-        code = self.code
-        better = code.select(code.compare("olt" if op == "min" else "ogt", new, old), new, old)
-        return code.select(code.compare("uno", new, new), new, better)
+        """x86's instruction keeps a NaN in its second operand, so only `new` needs a test."""
+        kind, (new, old) = f"llvm.{op}imum", self.code.alike(new, old)
+        return self.code.pure(old.element, old.lanes, f"call nsz {old.type} @{kind}({new}, {old})")
 
     def _cast(self, value: Value, source: np.dtype, target: np.dtype) -> Value:
         code, element = self.code, element_of(target)

@@ -91,3 +91,27 @@ def _compression_table(lanes: int) -> str:
         kept = bytes(word for word in range(8) if mask >> (word * lanes // 8) & 1)
         rows.append(f"i64 {int.from_bytes(kept, 'little')}")
     return f"@packing{lanes} = private constant [{len(rows)} x i64] [{', '.join(rows)}]"
+
+
+def regroup(code: Code, parts: Sequence[Value], into_records: bool) -> list[Value]:
+    """From records that lie end to end to a vector for each field, or back.
+
+    A perfect shuffle of all the elements doubles each one's position, modulo their number less
+    one. So one for each bit of the lane count is a transposition, and every vector that it makes
+    draws on just two others.
+    """
+    lanes, parts = parts[0].lanes, list(parts)
+    half = lanes * len(parts) // 2
+    if into_records:
+        origins = [*range(0, 2 * half, 2), *range(1, 2 * half, 2)]
+    else:
+        origins = [position // 2 + position % 2 * half for position in range(2 * half)]
+    for _ in range(lanes.bit_length() - 1):
+        shuffled = []
+        for start in range(0, 2 * half, lanes):
+            wanted = origins[start : start + lanes]
+            low, high = min(wanted) // lanes, max(wanted) // lanes
+            picks = [origin % lanes + lanes * (origin // lanes != low) for origin in wanted]
+            shuffled.append(shuffle(code, picks, parts[low], parts[high]))
+        parts = shuffled
+    return parts

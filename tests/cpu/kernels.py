@@ -361,3 +361,25 @@ def time_steps(b, n, m):
 
     newest, previous = b.loop(m, [x, b.alloc(INT32, [n], Const(1, INT32))], step)
     return newest, previous, b.view(newest, n - 1, [n], [Const(-1)])
+
+
+@kernel
+def last_copy(b, n, m):
+    """The array that a trip hands on has nothing to do with the one that it was handed."""
+
+    def trip(t, _):
+        return b.loop(2, [b.alloc(INT64, [3], t)], lambda k, _: [b.alloc(INT64, [3], t + k)])
+
+    return b.loop(m, [b.alloc(INT64, [3], n)], trip)
+
+
+@kernel
+def short_rows(b, n, m):
+    results = []
+    for dtype, length in [(FLOAT32, 10), (FLOAT64, 13)]:
+        x, y = b.input(dtype, n, length), b.alloc(dtype, [n, length])
+        with b.sweep([n]) as rows, b.sweep([length]) as s:
+            at = [*rows.indices, *s.indices]
+            b.put(y, at, *b.scan(primitive("add", dtype), [b.load(x, at)]))
+        results.append(y)
+    return results

@@ -52,7 +52,7 @@ def test_sizes_that_vary(name, tuning):
 @pytest.mark.parametrize("machine", [host(), EXAMPLES["avx2"]], ids=["host", "avx2"])
 @pytest.mark.parametrize("name", KERNELS)
 def test_rows_that_are_staged_and_jammed(name, machine):
-    tuning = Tuning(machine, lanes="outer", **EAGER)
+    tuning = Tuning(machine, lanes="outer", **EAGER, stream_bytes=0)
     check(name, Kernel(KERNELS[name], least=1), tuning, [*SIZES[3:], (200, 5), (7, 200)])
 
 
