@@ -1,0 +1,95 @@
+"""From a task to its CUDA kernels. No device and no NVRTC is needed. See docs/kernels.md."""
+
+from collections.abc import Iterator, Sequence
+
+from arrkernel.cuda.device import Limits
+from arrkernel.cuda.kernels import versions
+from arrkernel.cuda.kernels.grid import GridKernel, one_block
+from arrkernel.cuda.kernels.kernel import Job
+from arrkernel.cuda.kernels.ragged import Flattening, ragged_part
+from arrkernel.cuda.kernels.rewrites import fills_as_sweeps, narrow_counts, settle_order
+from arrkernel.cuda.kernels.sizes import Sizes
+from arrkernel.cuda.kernels.stages import Stage, cut
+from arrkernel.cuda.kernels.surveys import has_loops, is_unrolled, likely_repeats, own_sweeps
+from arrkernel.cuda.plan import KernelLaunch, Plan, Task
+from arrkernel.ir import Alloc, Stmt, Sweep
+
+_ONE_BLOCK_POINTS = 4096
+
+
+def generate(task: Task, limits: Limits) -> Plan:
+    job = Job(task, limits, Sizes(task))
+    launches = tuple(_launches(job))
+    guards, holds = job.sizes.guards()
+    return Plan(launches, tuple(job.sizes.host.statements), tuple(job.checks), guards, holds)
+
+
+def _simplified(job: Job, statements: Sequence[Stmt]) -> tuple[Stmt, ...]:
+    return fills_as_sweeps(settle_order(job, narrow_counts(job, tuple(statements))))
+
+
+def _launches(job: Job) -> Iterator[KernelLaunch]:
+    body, main = job.task.program.body.body, job.task.main
+    if main is None or _is_small(job, main):
+        yield one_block(job, _simplified(job, body))
+        return
+    at = body.index(main)
+    steps, epilogue = _simplified(job, [main]), _simplified(job, body[at + 1 :])
+    if not all(isinstance(s, Sweep | Alloc) for s in steps):  # The sweep has to run in order.
+        yield one_block(job, (*body[:at], *steps, *epilogue))
+        return
+    for s in steps:
+        if isinstance(s, Alloc):
+            job.sizes.host.emit(s)
+    sweeps = [s for s in steps if isinstance(s, Sweep)]
+    yield from _in_steps(job, Stage(body[:at], main, epilogue), sweeps)
+
+
+def _is_small(job: Job, sweep: Sweep) -> bool:
+    """Whether one block does the work in less time than several would take to join their parts."""
+    is_joined = sweep.folds or sweep.scans or sweep is not job.task.program.body.body[-1]
+    is_flat = not has_loops(sweep.body)
+    return bool(is_joined) and is_flat and likely_repeats(sweep, job.sizes) <= _ONE_BLOCK_POINTS
+
+
+def _in_steps(job: Job, stage: Stage, sweeps: Sequence[Sweep]) -> Iterator[KernelLaunch]:
+    for step in stage.in_steps(sweeps):
+        yield from _stage(job, step)
+
+
+def _stage(job: Job, stage: Stage) -> Iterator[KernelLaunch]:
+    sweep = stage.sweep
+    job.sizes.learn([sweep])
+    if (position := _where_to_cut(sweep)) is not None and (halves := cut(job, sweep, position)):
+        yield from _in_steps(job, stage, halves)
+        return
+    inner = None if sweep.folds or sweep.scans else ragged_part(job, sweep)
+    if inner and (flat := Flattening(job, sweep, inner).sweeps()):
+        yield from _in_steps(job, stage, flat)
+        return
+    version = versions.cheapest(job, sweep)
+    if version.is_split and (sweep.folds or stage.epilogue):  # Only each row has a last block.
+        halves = cut(job, sweep, len(sweep.body.body)) if sweep.folds else (sweep, None)
+        assert halves is not None
+        yield GridKernel(job, Stage(stage.prologue, halves[0]), version).launch()
+        if halves[1]:
+            yield from _stage(job, Stage(stage.prologue, halves[1], stage.epilogue))
+        else:
+            yield one_block(job, (*stage.prologue, *stage.epilogue))
+    else:
+        yield GridKernel(job, stage, version).launch()
+
+
+def _where_to_cut(sweep: Sweep) -> int | None:
+    """Rows get groups only apart from scans across rows, and ragged rows are only flattened one
+    ragged sweep at a time."""
+    body = sweep.body.body
+    long = [n for n, s in enumerate(body) if not all(map(is_unrolled, own_sweeps([s])))]
+    if not long:
+        return None
+    if sweep.scans:
+        scans = [body.index(scan) for scan in sweep.scans]
+        return scans[0] if long[0] < scans[0] else max(n for n in scans if n < long[0]) + 1
+    if any(isinstance(s, Sweep) and s.segment for s in body):
+        return long[1] if len(long) > 1 else len(body) if sweep.folds else None
+    return None

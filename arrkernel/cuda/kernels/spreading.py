@@ -1,0 +1,377 @@
+"""A sweep spread over the threads of a group, a chunk at a time.
+
+In each chunk a thread loads the windows of its items, runs the body on each item, and stores the
+windows. A scan needs all the items at once, so it cuts the body into *phases*, and what one phase
+leaves for a later one waits in an array of registers.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+from arrkernel.cuda.kernels import atomics
+from arrkernel.cuda.kernels.groups import VECTOR_BYTES, WARP, Layout
+from arrkernel.cuda.kernels.layouts import Route, Survey, is_aligned, route
+from arrkernel.cuda.kernels.scalars import UNARY, Code, Combiner, c_type
+from arrkernel.cuda.kernels.statements import ThreadCode
+from arrkernel.cuda.kernels.surveys import bound_inside
+from arrkernel.cuda.kernels.windows import Window
+from arrkernel.ir import (
+    FLOAT32,
+    INT64,
+    Accumulate,
+    Array,
+    Atom,
+    Binder,
+    Fold,
+    Load,
+    Scan,
+    Stmt,
+    Var,
+    product,
+    walk,
+)
+
+# Declares what knows the total before a chunk, and gives its name.
+CarryMaker = Callable[[Scan, Combiner], str]
+
+
+class Spread:
+    """`held` names the registers that already hold a window, or that are all there is of it, and
+    gains those that this fills. `idle` is the flag of threads whose column is past the last."""
+
+    def __init__(
+        self,
+        host: ThreadCode,
+        each: Survey,
+        layout: Layout,
+        held: dict[Window, str] | None = None,
+        idle: str = "",
+    ) -> None:
+        self.kernel, self.out, self.code = host.kernel, host.out, host.code
+        self.sweep, self.layout, self.idle = each.sweep, layout, idle
+        self.held = {} if held is None else held
+        self.routes = {
+            window: way
+            for window in each.windows.found
+            if (way := route(self.kernel, self.sweep, window, layout.group, layout.width))
+            != Route.NONE
+            if window in self.held or layout.is_whole or layout.items > 1 or way != Route.SINGLY
+        }
+        self.unstored: set[Array] = set()
+        self.combiners: dict[Scan | Fold, Combiner] = {}
+        self.totals: dict[Fold, str] = {}
+        self.carries: dict[Scan, str] = {}
+        self._group = self.kernel.group(layout.group)
+        self._thread = ThreadCode(self.kernel, "continue")
+        self._thread.declares_arrays_first = bool(self.sweep.scans)
+        self._points = product(self.sweep.extents)
+        self._item = Var("item", INT64, (0, layout.items))
+        self._stops = self.kernel.stops
+        self._finishers: list[str] = []
+        self._first = ""
+
+    # Before and after the chunks
+
+    def open(self, make_carry: CarryMaker | None = None) -> None:
+        for scan in self.sweep.scans:
+            self.out.span = scan.span or self.sweep.span
+            combiner = self.combiners[scan] = self._combiner(scan)
+            self.carries[scan] = (make_carry or self._local_carry)(scan, combiner)
+        self.out.span = self.sweep.span
+        for fold in self.sweep.folds:
+            combiner = self.combiners[fold] = self._combiner(fold)
+            self.totals[fold] = self._thread.start_total(fold, combiner)
+        with self.kernel.within(self.sweep):
+            for s in walk(self.sweep.body):
+                if isinstance(s, Accumulate) and self._wants_run(s):
+                    self._open_run(s)
+
+    def _combiner(self, part: Scan | Fold) -> Combiner:
+        combiner = self._thread.combiner(part.operator, part.results[0])
+        self.kernel.exchanges(self.layout.group, combiner.nbytes)
+        is_by_vote = self.layout.width == 1 and self.layout.group.lanes == WARP
+        if is_by_vote and isinstance(part, Scan) and part.results[0] in self.kernel.sizes.counters:
+            return replace(combiner, function="Count()")
+        return combiner
+
+    def _local_carry(self, scan: Scan, combiner: Combiner) -> str:
+        name = self.out.name("carry")
+        self.out.line(f"Carry<{combiner.ctype}> {name} = {{{combiner.neutral}}};")
+        return name
+
+    def _wants_run(self, s: Accumulate) -> bool:
+        array, inside = s.arrays[0], bound_inside(self.sweep)
+        is_cheap = atomics.is_native(s) and array.dtype.kind != "f" and array.dtype.itemsize == 4
+        return (
+            inside.isdisjoint([*s.arrays, *s.operator.free])
+            and not atomics.is_exclusive(self.kernel, s)
+            and not (is_cheap and self.kernel.storage.is_shared(array))
+            and all(other.strides == array.strides for other in s.arrays)
+            and all(stride.interval[0] >= 0 for stride in array.strides)
+            and not self.layout.is_whole
+        )
+
+    def _open_run(self, s: Accumulate) -> None:
+        combiner, array = self._thread.combiner(s.operator), s.arrays[0]
+        bin_type = self.code.type_of(array.offset(array.shape))
+        update, run = self.out.name(f"update_{array.name}"), self.out.name(f"{array.name}_run")
+        at, value = self.out.name("bin"), self.out.name("value")
+        with self.out.scope(
+            f"const auto {update} = [&]({bin_type} {at}, {combiner.ctype} {value})", "};"
+        ):
+            atomics.update(self.kernel, s, combiner, [Code(at)] * len(s.arrays), value)
+        self.out.release(at, value)
+        self.out.line(f"Run<{bin_type}, {combiner.ctype}> {run};")
+
+        def add() -> None:
+            operands = (
+                f"{self.code(array.offset(s.indices))}, {self._thread.packed(combiner, s.values)}"
+            )
+            self.out.statement(f"{run}.add({operands}, {combiner.function}, {update});")
+
+        self.kernel.runs[s] = add
+        self._finishers.append(f"{run}.finish({self._group}, {combiner.function}, {update});")
+
+    def close(self) -> None:
+        """Afterwards, each of `totals` has the group's total in all of its threads."""
+        for line in self._finishers:
+            self.out.line(line)
+        for s in walk(self.sweep.body):
+            self.kernel.runs.pop(s, None)
+            self.kernel.registers.pop(s, None)
+        for fold, total in self.totals.items():
+            if fold.operator.commutes:
+                function = self.combiners[fold].function
+                self.out.statement(f"{total} = reduce({self._group}, {total}, {function});")
+
+    # One chunk
+
+    @property
+    def index_type(self) -> str:
+        return self.code.type_of(self.kernel.sizes.bound(self._points))
+
+    def chunk(self, start: str = "") -> None:
+        layout = self.layout
+        self._first = self.out.name("first")
+        own = f"{self._group}.first<{layout.vectors}, {layout.width}>()"
+        self.out.line(
+            f"const {self.index_type} {self._first} = {start + ' + ' if start else ''}{own};"
+        )
+        item = self.out.name("item")
+        self.code.bind(self._item, item)
+        fresh = [window for window in self.routes if window not in self.held]
+        for window in fresh:
+            name = self.held[window] = self.out.name(f"{window.array.name}_items")
+            self.out.line(f"{c_type(window.array.dtype)} {name}[{layout.items * window.width}];")
+        for window in self.routes:
+            for use, place in window.places.items():
+                at = self._item * window.width + place
+                self.kernel.registers[use.access] = self.held[window], at, window.is_stored
+        self._move([window for window in fresh if window.is_loaded], is_load=True)
+        with self.kernel.within(self.sweep):
+            self._phases()
+        self.out.span = self.sweep.span
+        stored = [w for w in self.routes if w.is_stored and w.array not in self.unstored]
+        self._move(stored, is_load=False)
+        self.out.release(item)
+
+    @contextmanager
+    def _each(
+        self, wanted: Iterable[Binder], by_vector: bool, may_stop: bool = False
+    ) -> Iterator[str]:
+        """A loop over the items, or the vectors, that are within the sweep. It defines the `wanted`
+        indices, and gives the position."""
+        layout, indices, wanted = self.layout, self.sweep.indices, set(wanted)
+        item, step = self.code(self._item), layout.width if by_vector else 1
+        is_flat = len(indices) == 1
+        stripe = f" + {item} / {layout.width} * {layout.group.lanes * layout.width}"
+        in_vector = f" + {item} % {layout.width}" if layout.vectors > 1 else f" + {item}"
+        if by_vector or layout.width == 1:
+            stripe, in_vector = (
+                f" + {item}" + f" * {layout.group.lanes}" * (layout.group.lanes > 1),
+                "",
+            )
+        position = self._first + stripe * (layout.vectors > 1) + in_vector * is_flat
+        points = self._points.interval[0] if not self._points.variables else 0
+        is_exact = points > 0 and points % layout.chunk == 0
+        with self.out.scope(
+            f"for (int {item} = 0; {item} < {layout.items}; {item}{f' += {step}' if step > 1 else '++'})",
+            pragma="unroll",
+        ):
+            point = self.out.index_name(indices[0].name) if is_flat else self.out.name("point")
+            ctype = (
+                self.index_type
+                if is_flat
+                else {"int": "unsigned"}.get(self.index_type, "long long")
+            )
+            if not is_exact or not wanted.isdisjoint(indices):
+                self.out.line(f"const {ctype} {point} = {position};")
+            skips = [f"{point} >= {self.code(self._points)}"] * (not is_exact)
+            skips += [self.idle] * bool(self.idle) + ["stopped"] * may_stop
+            if skips:
+                self.out.line(f"if ({' || '.join(skips)}) continue;")
+            if is_flat:
+                self.code.codes[indices[0]] = Code(point, is_narrow=ctype == "int")
+            else:
+                unflatten(
+                    self._thread, self.sweep.indices, self.sweep.extents, point, wanted, in_vector
+                )
+            yield point
+
+    def _move(self, windows: Sequence[Window], is_load: bool) -> None:
+        for way in (Route.DIRECT, Route.SINGLY):
+            if not (chosen := [window for window in windows if self.routes[window] == way]):
+                continue
+            wanted = [var for window in chosen for var in window.start.variables]
+            with self._each(wanted, by_vector=way == Route.DIRECT) as point:
+                for window in chosen:
+                    self.out.span = next(iter(window.places)).access.span or self.sweep.span
+                    memory = f"{self.kernel.pointer(window.array)}[{self.code(window.start)}]"
+                    pair = [f"{self.held[window]}[{self.code(self._item * window.width)}]", memory]
+                    target, source = pair if is_load else pair[::-1]
+                    if way == Route.SINGLY:
+                        self.out.line(f"{target} = {source};")
+                    else:
+                        call = (
+                            f"{'load' if is_load else 'store'}<{self.layout.width * window.width}>"
+                        )
+                        self.out.line(f"{call}(&{target}, &{source}{self._count(window, point)});")
+        for window in windows:
+            if self.routes[window] == Route.STAGED:
+                self._stage(window, is_load)
+
+    def _count(self, window: Window, point: str) -> str:
+        """The argument for how many elements are left, where a vector may be cut short."""
+        if self.kernel.sizes.divides(self.layout.width, self.sweep.extents[-1]):
+            return ""
+        left = f"{self.code(self._points)} - {point}"
+        return f", {left}" if window.width == 1 else f", ({left}) * {window.width}ll"
+
+    def _stage(self, window: Window, is_load: bool) -> None:
+        layout, index, dtype = self.layout, self.sweep.indices[0], window.array.dtype
+        piece = VECTOR_BYTES // dtype.itemsize
+        piece = piece if is_aligned(self.kernel, self.sweep, window, piece) else 1
+        count, tile = layout.width * window.width, self.kernel.staging(layout.width * window.nbytes)
+        staging = f"Staging<{c_type(dtype)}, {count}, {piece}>{{{tile}}}"
+        stripe = self.out.name("stripe")
+        self.out.span = next(iter(window.places)).access.span or self.sweep.span
+        with self.out.loop("int", stripe, "0", str(layout.vectors), pragma="unroll"):
+            name = self.out.index_name(index.name)
+            lane = f"({stripe} * 32 - {self._group}.lane())" + f" * {layout.width}" * (
+                layout.width > 1
+            )
+            self.out.line(f"const long long {name} = {self._first} + {lane};  // The warp's first.")
+            self.code.codes[index] = Code(name)
+            memory = f"&{self.kernel.pointer(window.array)}[{self.code(window.start)}]"
+            items = f"&{self.held[window]}[{stripe} * {count}]"
+            left = f"({self.code(self._points)} - {name})" + f" * {window.width}" * (
+                window.width > 1
+            )
+            call = f"read({items}, {memory}" if is_load else f"write({memory}, {items}"
+            self.out.line(f"{staging}.{call}, {left});")
+
+    def _phases(self) -> None:
+        body, folds = self.sweep.body.body, self.sweep.folds
+        cuts = [n for n, s in enumerate(body) if isinstance(s, Scan)]
+        for start, end in zip([-1, *cuts], cuts):
+            scan = body[end]
+            assert isinstance(scan, Scan)
+            later = set().union(*(s.free for s in (*body[end + 1 :], *folds)))
+            self._phase(body[start + 1 : end], [scan], later)
+        self._phase(body[cuts[-1] + 1 :] if cuts else body, folds, set())
+
+    def _phase(
+        self, statements: Sequence[Stmt], parts: Sequence[Scan | Fold], later: set[Binder]
+    ) -> None:
+        """Run statements on each item, then the scan or the folds that take their values."""
+        thread, item, count = self._thread, self.code(self._item), self.layout.items
+        if not statements and not parts:
+            return
+        waiting = {
+            binder: self.out.name(f"{binder.name or 't'}_items")
+            for s in statements
+            for binder in s.binds
+            if binder in later and not self._stays_visible(s)
+        }
+        for binder, name in waiting.items():
+            self.out.line(f"{thread.type_of(binder)} {name}[{count}];")
+        targets = {part: self._target(part) for part in parts}
+        values = [value for part in parts for value in part.values]
+        wanted = [var for s in (*statements, *parts) for var in s.free]
+        may_stop = self.kernel.stops > self._stops  # In an earlier phase.
+        with self._each(wanted, by_vector=False, may_stop=may_stop):
+            thread.block(statements, [*values, *waiting])
+            for binder, name in waiting.items():
+                self.out.line(f"{name}[{item}] = {thread.spell(binder)};")
+            for part, target in targets.items():
+                self.out.span = getattr(part, "span", None) or self.sweep.span
+                if isinstance(part, Fold) and part.operator.commutes:
+                    thread.combine_into(target, self.combiners[part], part.values)
+                else:
+                    self.out.statement(
+                        f"{target}[{item}] = {thread.packed(self.combiners[part], part.values)};"
+                    )
+        for binder, name in waiting.items():
+            thread.rebind(binder, f"{name}[{item}]")
+        for part, target in targets.items():
+            self._collect(part, target)
+
+    def _stays_visible(self, s: Stmt) -> bool:
+        """A load from registers that nothing changes is spelled as those registers."""
+        return (
+            isinstance(s, Load) and s in self.kernel.registers and not self.kernel.registers[s][2]
+        )
+
+    def _target(self, part: Scan | Fold) -> str:
+        """Where the items put their values."""
+        combiner, hint = self.combiners[part], part.results[0].name
+        if isinstance(part, Fold) and part.operator.commutes:
+            # Summing each chunk apart keeps the error of a long sum near that of a pairwise one.
+            is_sum = part.operator.primitive == "add" and part.results[0].dtype == FLOAT32
+            if not is_sum or self.layout.is_whole or self.layout.items == 1:
+                return self.totals[part]
+            name = self.out.name(f"chunk_{self.totals[part]}")
+            self.out.line(f"float {name} = {combiner.neutral};")
+            return name
+        name = self.out.name(f"{hint or ('scan' if isinstance(part, Scan) else 'fold')}_items")
+        self.out.line(f"{combiner.ctype} {name}[{self.layout.items}];")
+        self.out.line(f"fill({name}, {combiner.neutral});")
+        return name
+
+    def _collect(self, part: Scan | Fold, target: str) -> None:
+        combiner = self.combiners[part]
+        arguments = f"<{self.layout.width}>({self._group}, {target}, {combiner.function}"
+        if isinstance(part, Scan):
+            self.out.span = part.span or self.sweep.span
+            self.out.statement(f"scan{arguments}, {combiner.typed_neutral}, {self.carries[part]});")
+            self._thread.bind_total(part, combiner, f"{target}[{self.code(self._item)}]")
+        elif (total := self.totals[part]) != target:
+            value = target if part.operator.commutes else f"reduce_in_order{arguments})"
+            joined = (
+                f"{total} + {value}"
+                if part.operator.commutes
+                else f"{combiner.function}({total}, {value})"
+            )
+            self.out.statement(f"{total} = {joined};")
+
+
+def unflatten(
+    thread: ThreadCode,
+    indices: Sequence[Var],
+    extents: Sequence[Atom],
+    point: str,
+    wanted: Iterable[Binder],
+    last_addend: str = "",
+) -> None:
+    """Define the `wanted` indices of the point that has a given number in row-major order."""
+    wanted = set(wanted)
+    names = [thread.out.index_name(index.name) for index in indices]
+    for axis, (index, name) in enumerate(zip(indices, names)):
+        if index in wanted:
+            step = product(extents[axis + 1 :])
+            text = point + (f" / {thread.code(step).within(UNARY)}" if step != 1 else "")
+            text += f" % {thread.code(extents[axis]).within(UNARY)}" if axis else ""
+            text += last_addend if axis == len(indices) - 1 else ""
+            thread.out.line(f"const {thread.code.type_of(index)} {name} = {text};")
+            thread.code.bind(index, name)
