@@ -11,14 +11,16 @@ from arrkernel.optimise.distribute import distribute
 from arrkernel.optimise.fuse import merge_sweeps
 from arrkernel.optimise.hoist import hoist_invariants
 from arrkernel.optimise.inline import inline_producers
+from arrkernel.optimise.interchange import interchange_loops
 from arrkernel.optimise.last_values import peel_last_trips, recompute_last_scalars
 from arrkernel.optimise.nests import collapse_axes, flatten_nests
 from arrkernel.optimise.parallelise import parallelise_loops
+from arrkernel.optimise.recurrences import carry_recurrences
 from arrkernel.optimise.simplify import simplify
 from arrkernel.optimise.swap import swap_buffers
 from arrkernel.optimise.unroll import unroll_tiny_sweeps
 
-GPU_ROWS = 264  # Two blocks for each multiprocessor of an H100.
+_GPU_ROWS = 264  # Two blocks for each multiprocessor of an H100.
 _MOST_ROUNDS = 8
 
 
@@ -33,10 +35,16 @@ class Optimised:
 
 
 def optimise(
-    program: Program, fuse: bool = True, verify: bool = False, rows_to_fill: int = GPU_ROWS
+    program: Program,
+    fuse: bool = True,
+    verify: bool = False,
+    threads: int | None = None,
+    rows_to_fill: int = 0,
 ) -> Optimised:
-    """`rows_to_fill` is how many independent rows keep the target busy. With `verify`, the checker
+    """Optimise for a CPU with so many `threads`, or else for a GPU. With `verify`, the checker
     runs on the input and after every pass."""
+    threads = threads or rows_to_fill // 2 or None
+    rows_to_fill = 2 * threads if threads else _GPU_ROWS
     result = Optimised({})
     decisions = result.decisions
 
@@ -64,6 +72,10 @@ def optimise(
         run("swap buffers", lambda p: swap_buffers(p, decisions), tidy=True)
         run("fuse", lambda p: _fuse(p, decisions))
         run("distribute", lambda p: distribute(p, rows_to_fill, decisions), tidy=True)
+    if Loop in kinds and fuse:
+        run("interchange", lambda p: _interchange(p, threads is None, decisions))
+    if Loop in kinds:
+        run("carry recurrences", carry_recurrences, tidy=True)
     run("flatten", lambda p: collapse_axes(flatten_nests(p)))
     run("hoist", lambda p: _without_leftovers(p, hoist_invariants(p)))
     result.decisions = list(dict.fromkeys(decisions))
@@ -79,6 +91,11 @@ def _settle_last_values(program: Program) -> Program:
         changed = step(program)
         program = program if changed is program else simplify(changed)
     return program
+
+
+def _interchange(program: Program, on_gpu: bool, decisions: list[Decision]) -> Program:
+    moved = interchange_loops(program, on_gpu, decisions)
+    return program if moved is program else _fuse(simplify(moved), decisions)
 
 
 def _fuse(program: Program, decisions: list[Decision]) -> Program:

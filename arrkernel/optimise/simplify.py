@@ -92,10 +92,7 @@ class Simplifier(Rewriter):
         return self.fills.get(array)
 
     def remember(self, array: Array, indices: Indices, value: Atom) -> None:
-        elements = self.blocks[-1].elements.setdefault(array, {})
-        if len(elements) >= _MOST_REMEMBERED:
-            del elements[next(iter(elements))]
-        elements[indices] = value
+        _put(self.blocks[-1].elements.setdefault(array, {}), indices, value)
 
     def forget(self, arrays: Iterable[Array]) -> None:
         for array in arrays:
@@ -104,7 +101,7 @@ class Simplifier(Rewriter):
                 block.elements.pop(array, None)
 
     def note_read(self, arrays: Iterable[Array]) -> None:
-        for array in self.aliases.closure(arrays):
+        for array in arrays:
             for block in self.blocks:
                 block.unread.pop(array, None)
 
@@ -132,7 +129,8 @@ class Simplifier(Rewriter):
         if value is None:
             value = self.b.load(self.value(s.array), indices)
             self.remember(s.array, indices, value)
-            self.note_read([s.array])
+            self.note_read(self.aliases.closure([s.array]) - {s.array})
+            _drop_near(indices, (block.unread.get(s.array) for block in self.blocks))
         self.bind([s.result], [value])
 
     def store(self, s: Store) -> None:
@@ -140,21 +138,18 @@ class Simplifier(Rewriter):
         self.b.store(self.value(s.array), indices, value, s.contested)
         self.forget(self.aliases.closure([s.array]) - {s.array})
         self.fills.pop(s.array, None)
-        for block in self.blocks:
-            if known := block.elements.get(s.array):
-                for other in [other for other in known if not _differ(indices, other)]:
-                    del known[other]
+        _drop_near(indices, (block.elements.get(s.array) for block in self.blocks))
         if not s.contested:
             self.remember(s.array, indices, value)
             unread = self.blocks[-1].unread.setdefault(s.array, {})
-            if unread.get(indices) in self.b.statements[-_MOST_REMEMBERED * 8 :]:
+            if indices in unread:
                 self.b.statements.remove(unread[indices])
-            unread[indices] = self.b.statements[-1]
+            _put(unread, indices, self.b.statements[-1])
 
     def accumulate(self, s: Accumulate) -> None:
         super().accumulate(s)
         self.forget(self.aliases.closure(s.arrays))
-        self.note_read(s.arrays)
+        self.note_read(self.aliases.closure(s.arrays))
 
     # Control flow
 
@@ -288,6 +283,19 @@ def _step(s: Loop, carried: Any, following: Any) -> Atom | None:
         return None
     step = following - carried
     return step if s.free.issuperset(step.variables) else None
+
+
+def _put(table: dict[Indices, Any], indices: Indices, entry: Any) -> None:
+    if len(table) >= _MOST_REMEMBERED:
+        del table[next(iter(table))]
+    table[indices] = entry
+
+
+def _drop_near(indices: Indices, tables: Iterable[dict[Indices, Any] | None]) -> None:
+    """Remove the entries for whatever may be this element."""
+    for table in filter(None, tables):
+        for other in [other for other in table if not _differ(indices, other)]:
+            del table[other]
 
 
 def _differ(first: Indices, second: Indices) -> bool:

@@ -83,7 +83,8 @@ def _find_stencils(loop: Loop, aliases: Aliases) -> list[_Stencil]:
             and all(loop.free.issuperset(size.variables) for size in temporary.shape)
             and _LEAST_POINTS <= points(s) >= target.size.estimate() / 2
             and temporary in unfilled
-            and len(users) == 2
+            and users[-1] is s
+            and not any(temporary in effects(other).writes for other in users[1:])
             and _is_shifted_read(users[0], s, target, temporary)
         )  # fmt: skip
         if is_candidate:
@@ -147,10 +148,11 @@ class _Swapper(Rewriter):
         if s.array not in self.stencils:
             super().alloc(s)
 
-    def store(self, s: Store) -> None:
-        if stencil := self.stencils.get(s.array):
-            s = replace(s, indices=tuple(map(add, s.indices, stencil.corner)))
-        super().store(s)
+    def statement(self, statement: Stmt) -> None:
+        if isinstance(statement, Load | Store) and statement.array in self.stencils:
+            corner = self.stencils[statement.array].corner
+            statement = replace(statement, indices=tuple(map(add, statement.indices, corner)))
+        super().statement(statement)
 
     def sweep(self, s: Sweep) -> None:
         if (stencil := self.copies.get(s)) is None:
