@@ -138,7 +138,10 @@ def _in_form(name: str, role: str, value: Any, xs: Any) -> Any:
     """`value`, checked to be one value for an array, or a tuple as long as a tuple of arrays."""
     form = lambda x: f"a tuple of {len(x)}" if isinstance(x, tuple) else "one value"
     parts = value if isinstance(value, tuple) else (value,)
-    if form(value) != form(xs) or any(isinstance(x, (type(None), tuple, list, str)) for x in parts):
+    arrays = xs if isinstance(xs, tuple) else (xs,)
+    ranks = [0 if name in ("reduce", "scan") else np.ndim(x) - 1 for x in arrays]
+    fits = lambda part, rank: not isinstance(part, (str, type(None))) and np.ndim(part) <= rank
+    if form(value) != form(xs) or not all(fits(*pair) for pair in zip(parts, ranks)):
         raise TypeError(f"{role} of {name} must be {form(xs)}, like an element, not {value!r}")
     return value
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from arrkernel.errors import CompileError
+from arrkernel.errors import CompileError, Span
 from arrkernel.ir import FALSE, TRUE, Atom, Builder, Const
 from arrkernel.library.values import Buffer, Scalar
 
@@ -20,13 +21,14 @@ class WouldRaise(CompileError):
 
 
 class Context:
-    """The front end subclasses this, and overrides `call`, `constant` and `is_fixed`."""
+    """The front end subclasses this, and overrides the first four methods."""
 
     def __init__(self, b: Builder, wrong_guesses: Collection[str] = ()) -> None:
         self.b = b
         self.wrong_guesses = wrong_guesses
         self.differentiating = False  # If set, formulas avoid shortcuts that hide a derivative.
         self._written: list[Buffer] = []
+        self._occurrences: Counter[tuple[str, Span | None]] = Counter()
         self._guard: Atom = TRUE
 
     def call(
@@ -40,9 +42,12 @@ class Context:
         raise CompileError(f"{purpose} must not depend on the data")
 
     def is_fixed(self, atom: Atom) -> bool:
-        """Whether an integer follows from the region's arguments alone. The library does not
-        speculate on those, so that a new value never recompiles."""
+        """Whether an integer follows from the region's arguments alone."""
         return not atom.variables
+
+    def settled(self, condition: Atom) -> bool | None:
+        """The truth in this run of a test of the arguments, guarded. None for any other test."""
+        return None
 
     def all_of(self, conditions: Iterable[Atom]) -> Atom:
         return functools.reduce(functools.partial(self.b.op, "and"), [TRUE, *conditions])
@@ -77,6 +82,13 @@ class Context:
             key, span = f"{key} @{span.file}:{span.line}", span.caller
         return None if key in self.wrong_guesses else key
 
+    def own_claim(self, claim: str) -> str:
+        """A claim that this line's other claims do not share. Sharing saves recompiling for each,
+        but only suits claims for which there is general code to fall back on."""
+        self._occurrences[claim, self.b.span] += 1
+        count = self._occurrences[claim, self.b.span]
+        return claim if count == 1 else f"{claim} (case {count})"
+
     def speculate(self, condition: Atom, claim: str) -> bool:
         """Whether the code that follows may rely on a condition that nearly always holds."""
         condition = self.b.decided(condition)
@@ -92,6 +104,11 @@ class Context:
         condition = self.b.decided(condition)
         if isinstance(condition, Const):
             return bool(condition.value)
+        if (holds := self.settled(condition)) is not None:
+            if self._guard is TRUE:
+                self.b.assume(condition, holds)
+            return holds
+        claim = self.own_claim(claim)
         outcomes = {True: condition, False: self.b.op("not", condition)}
         for holds in (likely, not likely):
             if self.speculate(outcomes[holds], f"it is {str(holds).lower()} that {claim}"):

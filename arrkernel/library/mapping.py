@@ -68,7 +68,8 @@ class _Body:
         occurs: dict[np.dtype, Atom] = {}
         for condition, one in value.choices:
             occurs[dtype_of(one)] = b.op("or", condition, occurs.get(dtype_of(one), ir.FALSE))
-        guesses = {dtype: self.ctx.guess(f"some of map's results are {dtype}") for dtype in occurs}
+        claim = self.ctx.own_claim("some of map's results have the dtype")
+        guesses = {dtype: self.ctx.guess(f"{claim} {dtype}") for dtype in occurs}
         present = [dtype for dtype in occurs if guesses[dtype]] or [*occurs]
         common = np.result_type(*present)
         for dtype, condition in occurs.items():

@@ -1,7 +1,7 @@
 """Python's rules for one index and one slice: negative values wrap, and slices are clamped.
 
-Wrapping and clamping hide an index's polynomial from the optimiser. So where a bound changes inside
-the region and cannot be proved in range, we speculate that it is, and recompile if it is not.
+Wrapping and clamping hide an index's polynomial from the optimiser. So where we cannot prove that
+they are needless, we speculate that they are, and recompile with them if that proves wrong.
 """
 
 from __future__ import annotations
@@ -12,10 +12,10 @@ from arrkernel.errors import CompileError
 from arrkernel.ir import INT64, ONE, ZERO, Atom, Const, Term
 from arrkernel.library.arguments import to_index
 from arrkernel.library.context import Context
-from arrkernel.library.elements import known
 from arrkernel.library.values import Range
 
 _OUT_OF_BOUNDS = "an index is out of bounds"
+_REACH = 2**61
 _DELIBERATE_WRAP = range(-8, 0)  # As in `x[i - 1]`, where `i` starts from 0.
 
 
@@ -33,30 +33,38 @@ def _checked(ctx: Context, at: Atom, size: Atom) -> Atom:
     return at
 
 
-def _from_start(ctx: Context, at: Atom, size: Atom, claim: str) -> Atom:
-    """An index or a bound, counted from the start of its axis."""
+def _relies_on(ctx: Context, slack: Atom, claim: str) -> bool:
+    """Whether to take it that `slack >= 0`. Where this run's arguments tell, there is no guess."""
+    is_hopeless = ctx.is_fixed(slack) and slack.estimate() < 0
+    return not is_hopeless and ctx.speculate(ctx.b.op("le", 0, slack), claim)
+
+
+def _from_start(ctx: Context, at: Atom, size: Atom, claim: str | None) -> Atom:
+    """An index or a bound, counted from the start of its axis. With a claim, it may speculate."""
     is_negative = ctx.b.op("lt", at, 0)
     if isinstance(is_negative, Const):
         return at + size if is_negative.value else at
     low, high = at.interval
-    if not ctx.is_fixed(at) and low not in _DELIBERATE_WRAP and high > 0:
-        if ctx.speculate(ctx.b.op("le", 0, at), f"{claim} is not negative"):
+    if claim and low not in _DELIBERATE_WRAP and high > 0:
+        if _relies_on(ctx, at, f"{claim} is not negative"):
             return at
-        if ctx.speculate(is_negative, f"{claim} is negative"):
+        if _relies_on(ctx, -1 - at, f"{claim} is negative"):
             return at + size
     return ctx.b.select(is_negative, at + size, at)
 
 
 def position(ctx: Context, index: Any, size: Atom) -> Atom:
     """An integer index, as a checked position."""
-    return _checked(ctx, _from_start(ctx, to_index(ctx, index), size, "an index"), size)
+    at = to_index(ctx, index)
+    return _checked(ctx, _from_start(ctx, at, size, None if ctx.is_fixed(at) else "an index"), size)
 
 
-def _clamped(ctx: Context, at: Atom, low: Atom, high: Atom, may_guess: bool) -> Atom:
-    is_within = (Term(ctx.b, at) >= low) & (Term(ctx.b, at) <= high)
-    if may_guess and known(is_within) is None and ctx.speculate(is_within.atom, "a slice fits"):
-        return at
-    return ctx.b.op("min", ctx.b.op("max", at, low), high)
+def _clamped(ctx: Context, at: Atom, low: Atom, high: Atom) -> Atom:
+    if not _relies_on(ctx, at - low, "a slice starts within its axis"):
+        at = ctx.b.op("max", at, low)
+    if not _relies_on(ctx, high - at, "a slice ends within its axis"):
+        at = ctx.b.op("min", at, high)
+    return at
 
 
 def _is_forward(ctx: Context, step: Atom) -> bool:
@@ -69,27 +77,29 @@ def _steps_in(ctx: Context, distance: Atom, stride: Atom) -> Atom:
     return distance if stride == 1 else ctx.b.op("quot", distance + stride - 1, stride)
 
 
-def _within_reach(bound: Any) -> Any:
-    return max(min(bound, 2**62), -(2**62)) if type(bound) is int else bound
+def _within_reach(ctx: Context, bound: Any) -> Atom:
+    """A slice's bound or step, small enough that sums with sizes cannot overflow."""
+    if type(bound) is int:
+        return Const(max(min(bound, _REACH), -_REACH))
+    at = Term(ctx.b, to_index(ctx, bound))
+    if ctx.speculate(((at >= -_REACH) & (at <= _REACH)).atom, "a bound is not huge"):
+        return at.atom
+    return at.op("max", -_REACH).op("min", _REACH).atom
 
 
 def resolve_slice(ctx: Context, key: slice, size: Atom) -> tuple[Atom, Atom, Atom]:
     """The first position, the count and the step."""
-    step = ONE if key.step is None else to_index(ctx, _within_reach(key.step))
+    step = ONE if key.step is None else _within_reach(ctx, key.step)
     is_forward = step is ONE or _is_forward(ctx, step)
     low, high = (ZERO, size) if is_forward else (Const(-1), size - 1)
-    bounds, may_guess = [low, high] if is_forward else [high, low], False
+    bounds = [low, high] if is_forward else [high, low]
     for k, bound in enumerate((key.start, key.stop)):
         if bound is not None:
-            at = to_index(ctx, _within_reach(bound))
-            varies = not ctx.is_fixed(at)
-            may_guess |= varies
-            bounds[k] = _clamped(ctx, _from_start(ctx, at, size, "a bound"), low, high, varies)
+            at = _from_start(ctx, _within_reach(ctx, bound), size, "a bound")
+            bounds[k] = _clamped(ctx, at, low, high)
     start, stop = bounds
     distance = stop - start if is_forward else start - stop
-    if not (
-        may_guess and ctx.speculate(ctx.b.op("le", 0, distance), "a slice's ends are in order")
-    ):
+    if not _relies_on(ctx, distance, "a slice's ends are in order"):
         distance = ctx.b.op("max", distance, 0)
     return start, _steps_in(ctx, distance, step if is_forward else -step), step
 
@@ -106,5 +116,5 @@ def make_range(ctx: Context, *bounds: Any) -> Range | range:
     distance, stride = (stop - start, step) if is_forward else (start - stop, -step)
     if max(map(abs, (distance + stride - 1).interval)) >= 2**63:
         for bound in (Term(ctx.b, atom) for atom in (start, stop, step)):
-            ctx.require(((bound > -(2**61)) & (bound < 2**61)).atom, "a range passes 64 bits")
+            ctx.require(((bound > -_REACH) & (bound < _REACH)).atom, "a range passes 64 bits")
     return Range(start, stop, step, _steps_in(ctx, ctx.b.op("max", distance, 0), stride))

@@ -221,11 +221,12 @@ def _shift_count(ctx: Context, y: Term) -> Term:
 def _left_shift(ctx: Context, x: Term, y: Term) -> Term:
     if known(_shift_count(ctx, y)) in range(63):
         return multiply(ctx, x, x.like(2 ** known(y)))
-    ctx.require((y < 63).atom, _TOO_LARGE)
     shifted = real_formulas.left_shift(x, y)
-    if known(x) != 1:
-        ctx.require(real_formulas.right_shift(shifted, y).eq(x).atom, _TOO_LARGE)
-    return shifted.op("max", 1) if known(x) == 1 else shifted  # The max only states the sign.
+    if known(x) == 1:
+        ctx.require((y < 63).atom, _TOO_LARGE)
+        return shifted.op("max", 1)  # Which only tells the optimiser the sign.
+    ctx.require(real_formulas.right_shift(shifted, y).eq(x).atom, _TOO_LARGE)
+    return shifted
 
 
 def modular_power(ctx: Context, base: Any, exponent: Any, modulus: Any) -> Any:

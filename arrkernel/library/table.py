@@ -32,7 +32,7 @@ from arrkernel.library import (
     ufuncs,
     views,
 )
-from arrkernel.library.context import Context
+from arrkernel.library.context import Context, Functions
 from arrkernel.library.values import NUMBERS, Method, is_number
 
 Function = Callable[..., Any]
