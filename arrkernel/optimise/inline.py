@@ -40,13 +40,16 @@ _STREAMED_LOAD = 2.0
 _CACHED_LOAD = 0.5
 _STORING = 9.0  # Writing an element out, and fetching it again.
 _STARTING_A_SWEEP = 300.0
+_LAUNCHING_A_KERNEL = 2e7
+_BROADCAST = 4  # Uses of each element, past which the producer will not merge with its reader.
 
+_MOST_BROADCAST_COST = 12
 _LONGEST_CHAIN = 48  # Merging sweeps joins longer chains, without recursion.
 _MOST_COPIED_STATEMENTS = 160
 
 
-def inline_producers(program: Program, decisions: list[Decision]) -> Program:
-    planner = _Planner(Aliases(program), decisions)
+def inline_producers(program: Program, on_gpu: bool, decisions: list[Decision]) -> Program:
+    planner = _Planner(Aliases(program), on_gpu, decisions)
     planner.plan(program.body)
     return _Inliner(program, planner.inlined).run() if planner.inlined else program
 
@@ -77,7 +80,8 @@ class _Producer:
 
 
 class _Planner:
-    def __init__(self, aliases: Aliases, decisions: list[Decision]) -> None:
+    def __init__(self, aliases: Aliases, on_gpu: bool, decisions: list[Decision]) -> None:
+        self.on_gpu = on_gpu
         self.aliases = aliases
         self.decisions = decisions
         self.inlined: dict[Array, _Producer] = {}
@@ -182,6 +186,8 @@ class _Planner:
         executions, elements = sum(site.executions for site in sites), points(sweep)
         recomputing = (executions - elements) * producer.cost
         storing = elements * _STORING + executions * _CACHED_LOAD + _STARTING_A_SWEEP
+        if self.on_gpu and len(sites) == 1 and executions >= _BROADCAST * elements:
+            storing += _LAUNCHING_A_KERNEL * (producer.cost <= _MOST_BROADCAST_COST)
         if (
             any(site.position >= producer.deadline for site in sites)
             or any(site.chain > _LONGEST_CHAIN for site in sites)

@@ -68,7 +68,7 @@ def optimise(
         run("flatten loop nests", flatten_nests)
     if fuse:
         run("unroll", unroll_tiny_sweeps)
-        run("inline", lambda p: inline_producers(p, decisions))
+        run("inline", lambda p: inline_producers(p, threads is None, decisions))
         run("swap buffers", lambda p: swap_buffers(p, decisions), tidy=True)
         run("fuse", lambda p: _fuse(p, decisions))
         run("distribute", lambda p: distribute(p, rows_to_fill, decisions), tidy=True)
