@@ -10,7 +10,7 @@ from arrkernel.sim.emitter import Emitter, lay_out
 from arrkernel.sim.program import ALWAYS, Register
 from arrkernel.sim.ptx import Function, InvalidPtx, Label, Variable, split_operands
 
-SERVICES = {"vprintf": (1, 2), "__assertfail": (0, 5)}
+SERVICES = {"vprintf": (1, 2), "__assertfail": (0, 5), "malloc": (1, 1), "free": (0, 1)}
 """Functions of the driver that Python provides, and their numbers of results and parameters."""
 _COPY_LIMIT = 32 * 1024
 

@@ -37,6 +37,7 @@ _QUALIFIERS = {
     "eviction": "L1::evict_normal L1::evict_unchanged L1::evict_first L1::evict_last"
     " L1::no_allocate",
     "prefetch": "L2::64B L2::128B L2::256B",
+    "policy": "L2::cache_hint",
     "vector": "v2 v4",
     "operation": "add min max and or xor exch cas inc dec",
     "no_flush": "noftz",
@@ -110,8 +111,15 @@ def _ordering(qualifiers: dict[str, str]) -> dict[str, int]:
         "scope": scope if strong else Scope.NONE,
         "acquires": order in ("acquire", "acq_rel"),
         "releases": order in ("release", "acq_rel"),
+        "non_coherent": bool(qualifiers["read_only"]),
         "bypasses_cache": strong or qualifiers["cache"] in ("cg", "cv"),
     }
+
+
+def _without_policy(emitter: Emitter, count: int) -> list[str]:
+    """The operands of an access. One more may be a cache policy, which changes only timing."""
+    has_policy = bool(_qualifiers(emitter.instruction.opcode)["policy"])
+    return emitter.operands(count + has_policy)[:count]
 
 
 def _inside_brackets(text: str) -> str:
@@ -139,8 +147,8 @@ def _vector(text: str, qualifiers: dict[str, str]) -> list[str]:
 
 @_decodes(r"ldu?\..*")
 def _load(emitter: Emitter) -> None:
-    target, address = emitter.operands(2)
     qualifiers = _qualifiers(emitter.instruction.opcode)
+    target, address = _without_policy(emitter, 2)
     kind, texts = qualifiers["kind"], _vector(target, qualifiers)
     size, signed = TYPE_SIZES[kind], kind[0] == "s"
     registers = [emitter.register(text, kind, may_be_wider=True) for text in texts]
@@ -165,7 +173,7 @@ def _load(emitter: Emitter) -> None:
 
 @_decodes(r"st\..*")
 def _store(emitter: Emitter) -> None:
-    address, source = emitter.operands(2)
+    address, source = _without_policy(emitter, 2)
     qualifiers = _qualifiers(emitter.instruction.opcode)
     kind = qualifiers["kind"]
     values = [emitter.value(text, kind, may_be_wider=True) for text in _vector(source, qualifiers)]
@@ -179,7 +187,7 @@ def _store(emitter: Emitter) -> None:
 def _atomic(emitter: Emitter, name: str) -> None:
     qualifiers = _qualifiers(emitter.instruction.opcode)
     kind, operation = qualifiers["kind"], qualifiers["operation"]
-    texts = emitter.operands((3 if name == "atom" else 2) + (operation == "cas"))
+    texts = _without_policy(emitter, (3 if name == "atom" else 2) + (operation == "cas"))
     base, offset, space = _place(emitter, texts[name == "atom"], qualifiers["space"])
     sources = [_vector(text, qualifiers) for text in texts[1 + (name == "atom") :]]
     results = _vector(texts[0], qualifiers) if name == "atom" else ["_"] * len(sources[0])
@@ -228,6 +236,12 @@ def _hint(emitter: Emitter) -> None:
     """These change only timing."""
     emitter.operands(1)
     emitter.compute("mov.pred", [emitter.assembly.scratch("sink", 0)], [ALWAYS])
+
+
+@_decodes(r"createpolicy\.fractional(?:\.L2::evict_(?:last|normal|first|unchanged)){1,2}\.b64")
+def _cache_policy(emitter: Emitter) -> None:
+    policy = emitter.register(emitter.operands(1, 2)[0], "b64")
+    emitter.compute("mov.b64", [policy], [emitter.frame.constant(0, 8)])
 
 
 @_decodes(r"membar\.(?P<scope>cta|gl|sys)")

@@ -123,7 +123,7 @@ def explain(setup: Setup) -> Exception:
         return MemoryError(f"no memory is left to check kernel `{setup.program.name}` for races")
     if status == Status.STALLED:
         return _stall(report)
-    if status == Status.RACE:
+    if status in (Status.RACE, Status.STALE):
         return _race(report)
     step = setup.step_of(machine.op)
     if step.kind in _VERBS:
@@ -158,7 +158,12 @@ def _race(report: Report) -> SimulatedFault:
     )
     report.add_culprit(_access(setup.step_of(report.machine.op)))
     first, second = report.parties
-    if first.block != second.block:
+    if report.machine.status == Status.STALE:
+        advice = (
+            "The read goes through the read-only cache (`__ldg`, or `const __restrict__`), which"
+            " need not see what the same kernel writes."
+        )
+    elif first.block != second.block:
         advice = "Nothing orders the two blocks: that takes an atomic and a fence on each side."
     else:
         advice = "No barrier or fence orders the two accesses."

@@ -22,6 +22,7 @@ class LoadedModule:
         self.parsed = ptx.parse(text)
         self.allocations: dict[Variable, Allocation] = {}
         self.handles = {name: 16 * (n + 1) for n, name in enumerate(self.parsed.functions)}
+        self.loaded: set[str] = set()
         constant_bytes = 0
         for variable in self.parsed.variables:
             constant_bytes += variable.nbytes * (variable.space == "const")

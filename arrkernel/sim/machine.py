@@ -10,9 +10,9 @@ import numpy as np
 
 from arrkernel.cuda.device import Dim3, Limits
 from arrkernel.sim.core import state
-from arrkernel.sim.core.language import Array, Record, size_of
+from arrkernel.sim.core.language import Array, Record, fields, size_of
 from arrkernel.sim.core.state import Block, Machine, Op, Page, Region, Thread, Warp
-from arrkernel.sim.memory import Memory, garbage, origin
+from arrkernel.sim.memory import Allocation, Memory, garbage, origin
 from arrkernel.sim.program import Program, Register, SharedVariable, Step, broadcast
 
 AnyRecord = TypeVar("AnyRecord", bound=Record)
@@ -44,6 +44,7 @@ class Setup:
     def __init__(self, program: Program, shape: Shape, memory: Memory, resident: int) -> None:
         self.program, self.shape, self.memory = program, shape, memory
         self._kept: list[np.ndarray] = []
+        self.freed: list[Allocation] = []
         self.resident = min(resident, shape.blocks)
         self.block_warps = -(-shape.threads // 32)
         self.ops = program.ops.copy()
@@ -101,21 +102,26 @@ class Setup:
     def _add_blocks(self) -> None:
         count = self.resident * self.block_warps
         self.machine.blocks = blocks = self.records(Block, self.resident)
-        warps, threads = self.records(Warp, count), self.records(Thread, 32 * count)
-        pair_times = self.words(32 * 32 * count).address
+        warps, numbers = np.zeros((count, size_of(Warp) // 8), np.int64), np.arange(count)
+        # The core clears these two for the few warps that use them.
+        threads = np.empty((count, 32 * size_of(Thread)), np.uint8)
+        pair_times = np.empty((count, 32 * 32), np.int64)
+        self._kept += [warps, threads, pair_times]
+        frames = self.frames.ctypes.data - self.program.frame.bottom
+        for name, values in {
+            "frame": frames + numbers * self.frames.shape[2],
+            "local": self.local.ctypes.data + numbers * (32 * self.program.local_size),
+            "block": blocks.address + numbers // self.block_warps * size_of(Block),
+            "index": numbers % self.block_warps,
+            "threads": threads.ctypes.data + numbers * threads.strides[0],
+            "pair_times": pair_times.ctypes.data + numbers * pair_times.strides[0],
+        }.items():
+            warps[:, fields(Warp)[name].offset // 8] = values
         for slot in range(self.resident):
             block = blocks[slot]
-            block.warps = Array(warps[slot * self.block_warps].address)
+            block.warps = Array(warps[slot * self.block_warps].ctypes.data)
             block.shared = self.shared.ctypes.data + slot * self.shared_bytes
             block.pages = self.records(Page, self.machine.shared_pages)
-        frames, local = self.frames.ctypes.data - self.program.frame.bottom, self.local.ctypes.data
-        for number in range(count):
-            warp = warps[number]
-            warp.frame = frames + number * self.frames.shape[2]
-            warp.local = local + number * 32 * self.program.local_size
-            warp.block, warp.index = blocks[number // self.block_warps], number % self.block_warps
-            warp.threads = Array(threads[32 * number].address)
-            warp.pair_times = Array(pair_times + number * 32 * 32 * 8)
 
     def shuffle(self, generator: random.Random) -> None:
         """Blocks start in the order of a random arithmetic progression that visits them all."""

@@ -51,6 +51,8 @@ class Memory:
         self.regions: Array[Region] = Array(self._table.ctypes.data, Region)
         self.contents: dict[int, np.ndarray] = {}
         self.names: dict[int, str] = {}
+        self.heap: dict[int, Allocation] = {}
+        self.heap_used = 0
         self._unused = FIRST_ALLOCATION
         self._dropped: deque[int] = deque()
         self._freed: deque[int] = deque()
@@ -104,14 +106,17 @@ class Memory:
                 number = self._dropped.popleft()
             except IndexError:
                 return
-            self.regions[number].size = 0
-            self.used -= self.contents.pop(number).nbytes
-            self.names.pop(number, None)
+            self.empty(number)
             self._freed.append(number)
+
+    def empty(self, number: int) -> None:
+        self.regions[number].size = 0
+        self.used -= len(self.contents.pop(number, ()))
+        self.names.pop(number, None)
 
     def abandon_launch(self) -> None:
         """Forget the shadow memory of a launch that will never go on."""
-        for number in self.contents:
+        for number in range(self._unused):
             self.regions[number].pages = Array(0)
 
     def find(self, address: int, nbytes: int) -> np.ndarray | None:

@@ -1,4 +1,4 @@
-"""What a kernel asks of the host: `printf`, a failed `assert`, and `trap`."""
+"""What a kernel asks of the host: `printf`, `malloc`, `free`, a failed `assert`, and `trap`."""
 
 import re
 import struct
@@ -13,6 +13,8 @@ from arrkernel.sim.machine import Setup
 from arrkernel.sim.memory import origin
 
 OUTPUT_LIMIT = 2**20
+HEAP_LIMIT = 8 * 2**20
+_LEAST_BLOCK = 16
 _LONGEST_STRING = 2**16
 _CONVERSION = re.compile(
     r"%([-+ #0]*)(\*|\d{0,4})(?:\.(\*|\d{0,4}))?(hh|h|ll|l|z|j|t)?([diouxXcpsfFeEgGaA%])"
@@ -61,10 +63,33 @@ class _Caller:
         elif region == SHARED_REGION and (found := setup.shared_variable(offset)):
             data = setup.shared_of(self.warp.block)[max(0, found[0].start + found[1]) :]
         if data is None or len(data) < least:
-            report = Report(setup)
-            report.add_lane(self.warp, self.lane, "prints", setup.step_of(setup.machine.op))
-            raise report.fault("bad address", f"printf reads {setup.memory.describe(address)}")
+            raise self.bad_address("printf reads", address)
         return data
+
+    def bad_address(self, what: str, address: int) -> Exception:
+        report = Report(self.setup)
+        report.add_lane(self.warp, self.lane, "calls", self.setup.step_of(self.setup.machine.op))
+        return report.fault("bad address", f"{what} {self.setup.memory.describe(address)}")
+
+    def malloc(self) -> None:
+        memory, (result, size) = self.setup.memory, self.parameters()
+        address, nbytes = 0, self.number(size)
+        if memory.heap_used + nbytes <= HEAP_LIMIT:
+            allocation = memory.allocate(nbytes, "a block from `malloc`")
+            address, memory.heap[allocation.address] = allocation.address, allocation
+            memory.heap_used += max(nbytes, _LEAST_BLOCK)
+        struct.pack_into("Q", self.bytes_from(result, 8).data, 0, address)
+
+    def free(self) -> None:
+        memory, address = self.setup.memory, self.number(self.parameters()[0])
+        if not address:
+            return
+        if address not in memory.heap:
+            raise self.bad_address("`free` is given", address)
+        # Its region has shadow memory, so it must not be used again before the launch ends.
+        self.setup.freed.append(memory.heap.pop(address))
+        memory.heap_used -= max(self.setup.freed[-1].nbytes, _LEAST_BLOCK)
+        memory.empty(address >> GLOBAL_WINDOW_BITS)
 
     def number(self, address: int, code: str = "Q") -> int:
         return struct.unpack_from(code, self.bytes_from(address, struct.calcsize(code)).data)[0]
@@ -124,6 +149,10 @@ def serve(setup: Setup, printer: Printer) -> None:
             struct.pack_into("i", caller.bytes_from(result, 4).data, 0, count)
             if printer.room:
                 printer.write(text)
+        return
+    if service in ("malloc", "free"):
+        for lane in lanes_of(machine.lanes):
+            getattr(_Caller(setup, lane), service)()
         return
     report = Report(setup)
     report.add_culprit("stops the kernel")

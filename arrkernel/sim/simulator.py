@@ -94,10 +94,15 @@ class Simulator:
         return self.load_ptx(nvrtc.compile_ptx(source, ARCHITECTURE), name, source)
 
     def load_ptx(self, ptx: str, name: str, source: str = "") -> "Kernel":
-        """`source` is the CUDA C++ that the PTX's `.loc` lines refer to, if it is at hand."""
+        """`source` is the CUDA C++ that the PTX's `.loc` lines refer to, if it is at hand.
+
+        Kernels of one text share its variables. Loading a kernel again starts a fresh module.
+        """
         with self:
-            module = self._modules.get(ptx) or LoadedModule(ptx, self.memory)
-            self._modules[ptx] = module
+            module = self._modules.get(ptx)
+            if module is None or name in module.loaded:
+                module = self._modules[ptx] = LoadedModule(ptx, self.memory)
+            module.loaded.add(name)
         return Kernel(self, module, ptx, name, source)
 
     def owns(self, address: int) -> bool:

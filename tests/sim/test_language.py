@@ -8,12 +8,18 @@ from arrkernel.sim import Simulator
 from tests.sim.harness import KERNEL, ints, launch
 
 MATH = {
-    **{name: getattr(np, name) for name in ["exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "cbrt"]},
+    **{
+        name: getattr(np, name)
+        for name in ["exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "cbrt"]
+    },
     **{
         name: getattr(np, name)
         for name in ["sin", "cos", "tan", "sinh", "cosh", "tanh", "floor", "ceil", "trunc", "rint"]
     },
-    **{f"a{name}": getattr(np, f"arc{name}") for name in ["sin", "cos", "tan", "sinh", "cosh", "tanh"]},
+    **{
+        f"a{name}": getattr(np, f"arc{name}")
+        for name in ["sin", "cos", "tan", "sinh", "cosh", "tanh"]
+    },
     **{name: getattr(scipy.special, name) for name in ["erf", "erfinv", "exp10"]},
     "rsqrt": lambda x: 1 / np.sqrt(x),
 }
@@ -81,7 +87,7 @@ def test_narrow_and_vector_accesses_with_cache_hints():
         __stwt(out + threadIdx.x, make_longlong2(c.x * c.w, s + u));
     }"""
     launch(source, small, out)
-    assert (out[:, 0] == small[::4].astype(int) * smcells[3::4]).all()
+    assert (out[:, 0] == small[::4].astype(int) * small[3::4]).all()
     assert (out[:, 1] == small.view("i2")[:32].astype(int) + small.view("u1")[:32]).all()
 
 
@@ -246,6 +252,34 @@ def test_kernels_of_one_source_share_its_variables():
     read.launch((1, 1, 1), (1, 1, 1), 0, [result.address])
     simulator.download(result.address, out)
     assert out[0] == 25
+    simulator.load(source, "k_read").launch((1, 1, 1), (1, 1, 1), 0, [result.address])
+    simulator.download(result.address, out)
+    assert out[0] == 5
+
+
+def test_the_device_heap():
+    out = ints(64)
+    source = """KERNEL(int* out, int n) {
+        int i = threadIdx.x, *own = new int[i + 1];
+        for (int j = 0; j <= i; j++) own[j] = j;
+        out[i] = own[i / 2] + 1000 * !malloc(n);
+        delete[] own;
+    }"""
+    launch(source, out, 2**24, block=64)
+    assert (out == np.arange(64) // 2 + 1000).all()
+
+
+def test_cache_policies():
+    x = np.arange(32, dtype="i4")
+    source = r"""KERNEL(int* x) {
+        long long policy; int v;
+        asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+        asm("ld.global.nc.L1::no_allocate.L2::cache_hint.L2::128B.b32 %0, [%1], %2;"
+            : "=r"(v) : "l"(x + threadIdx.x), "l"(policy));
+        x[threadIdx.x] = -v;
+    }"""
+    launch(source, x)
+    assert (x == -np.arange(32)).all()
 
 
 def test_shuffles():

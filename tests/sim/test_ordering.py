@@ -340,6 +340,23 @@ def test_order_is_transitive_through_other_blocks():
         assert (data == 8).all()
 
 
+def test_a_shuffle_passes_a_flag_on_to_lanes_that_fence():
+    source = """KERNEL(int* partial, int* count, int* total) {
+        int lane = threadIdx.x, arrived;
+        partial[32 * blockIdx.x + lane] = 1;
+        __threadfence();
+        __syncwarp();
+        if (lane == 0) arrived = atomicAdd(count, 1);
+        if (__shfl_sync(~0u, arrived, 0) < gridDim.x - 1) return;
+        __threadfence(); // acquire
+        for (int i = lane; i < 32 * gridDim.x; i += 32) atomicAdd(total, partial[i]);
+    }"""
+    total = ints(1)
+    launch(source, ints(320), ints(1), total, grid=10)
+    assert total[0] == 320
+    races(source.replace("__threadfence(); //", "//"), ints(320), ints(1), total, grid=10)
+
+
 def test_named_barriers_order_only_their_threads():
     source = """KERNEL(int* out) {
         __shared__ int tile[32];

@@ -21,6 +21,7 @@ from arrkernel.sim.core.language import (
 from arrkernel.sim.core.state import (
     ALL_LANES,
     CLOCK_SHIFT,
+    ROOTS,
     SEARCH_BUCKETS,
     THREAD_SHIFT,
     Block,
@@ -30,6 +31,7 @@ from arrkernel.sim.core.state import (
     Node,
     Op,
     Scope,
+    Space,
     Status,
     Thread,
     Warp,
@@ -157,7 +159,8 @@ def fence(machine: Machine, warp: Warp, op: Op, lanes: int) -> None:
         thread = thread_of(warp, lane)
         if op.acquires:
             if op.scope == Scope.DEVICE:
-                seen = union(machine, thread.seen_in_device, warp.block.seen)
+                seen = union(machine, warp.seen, warp.block.seen)
+                seen = union(machine, thread.seen_in_device, seen)
                 thread.known = union(machine, thread.known, seen)
                 thread.seen_in_device = thread.seen_by_atomic = 0
             thread.known = union(machine, thread.known, thread.seen_in_block)
@@ -195,11 +198,13 @@ def hand_on_fences(machine: Machine, warp: Warp, lanes: int) -> None:
 def observe(machine: Machine, warp: Warp, op: Op, lane: int, key: int, atomic: int) -> None:
     """A strong read learns what has been released through its address."""
     location = location_of(machine, key)
-    if not location.key:
+    ours = location.owner == warp.block.index
+    if not location.key or (machine.space == Space.SHARED and not ours):
         return
-    in_block = location.to_block if location.owner == warp.block.index else 0
+    in_block = location.to_block if ours else 0
     in_device = location.to_device if op.scope == Scope.DEVICE else 0
     thread = thread_of(warp, lane)
+    before = thread.known + thread.seen_in_device
     if op.acquires:
         thread.known = union(machine, thread.known, union(machine, in_block, in_device))
     else:
@@ -207,6 +212,7 @@ def observe(machine: Machine, warp: Warp, op: Op, lane: int, key: int, atomic: i
         thread.seen_in_device = union(machine, thread.seen_in_device, in_device)
         if atomic:
             thread.seen_by_atomic = 1
+    warp.informed_lanes |= (thread.known + thread.seen_in_device != before) << lane
 
 
 @apart
@@ -232,6 +238,8 @@ def publish(machine: Machine, warp: Warp, op: Op, lane: int, key: int, atomic: i
         location.key = key
         machine.location_count += 1
     ours = location.owner == warp.block.index
+    if machine.space == Space.SHARED and not ours:  # An earlier block had this shared memory.
+        location.to_device, location.to_block, location.owner = 0, 0, warp.block.index
     if atomic or (ours and not to_block and not to_device):
         to_device = union(machine, to_device, location.to_device)
         to_block = union(machine, to_block, location.to_block if ours else 0)
@@ -296,7 +304,16 @@ def synchronise_lanes(machine: Machine, warp: Warp, lanes: int) -> None:
 
 
 def meet(machine: Machine, warp: Warp, lanes: int) -> None:
-    """A shuffle or a vote is no fence, but the reads before it cannot see the writes after it."""
+    """A shuffle or a vote is no fence, but the reads before it cannot see the writes after it.
+
+    It can also tell the other lanes that a flag is up, which a fence of their own then acquires.
+    """
+    if lanes & warp.informed_lanes and reserve(machine):
+        for lane in lanes_of(lanes & warp.informed_lanes):
+            thread = warp.threads[lane]
+            news = union(machine, thread.known, thread.seen_in_device)
+            warp.seen = union(machine, warp.seen, news)
+        warp.informed_lanes &= ~lanes
     time = tick(machine, warp.block)
     if lanes == warp.live:
         warp.meet_time = time
@@ -327,24 +344,28 @@ def happens_before(
     if not machine.node_count:
         return False
     thread = thread_of(warp, lane)
-    seen = block_seen = 0
+    roots = machine.wanted_roots
+    clear(roots.address, 8 * ROOTS)
+    roots[0], roots[1] = thread.known, block.known
     # An access that goes past the L1 cache cannot be stale, so it needs no fence before it.
     if op.bypasses_cache:
-        if not reserve(machine):
-            return True
-        seen, block_seen = union(machine, thread.seen_in_device, thread.seen_in_block), block.seen
-    start_search(machine, thread.known, seen, block.known, block_seen)
+        roots[2], roots[3] = thread.seen_in_device, thread.seen_in_block
+        roots[4], roots[5] = warp.seen, block.seen
+    start_search(machine)
     return search(machine, owner, its_warp, its_lane, time)
 
 
-def start_search(machine: Machine, a: int, b: int, c: int, d: int) -> None:
-    roots = machine.roots
-    if roots[0] != a or roots[1] != b or roots[2] != c or roots[3] != d:
-        roots[0], roots[1], roots[2], roots[3] = a, b, c, d
+def start_search(machine: Machine) -> None:
+    """A search from the same roots as the last goes on where that one ended."""
+    changed = 0
+    for index in range(ROOTS):
+        changed |= machine.roots[index] ^ machine.wanted_roots[index]
+        machine.roots[index] = machine.wanted_roots[index]
+    if changed:
         machine.visit += 1
         machine.first_to_visit = 0
-        for index in range(4):
-            plan_visit(machine, roots[index])
+        for index in range(ROOTS):
+            plan_visit(machine, machine.roots[index])
 
 
 def plan_visit(machine: Machine, number: int) -> None:

@@ -112,6 +112,7 @@ def start_block(machine: Machine, block: Block) -> None:
     clear(block.barriers.address, BARRIERS * size_of(Barrier))
     for page in range(machine.shared_pages):
         forget(block.pages[page])
+        machine.fuel -= 128
     x, rest = index % machine.grid_x, index // machine.grid_x
     y, z = rest % machine.grid_y, rest // machine.grid_y
     for number in range(machine.block_warps):

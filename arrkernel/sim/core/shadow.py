@@ -21,6 +21,7 @@ from arrkernel.sim.core.state import (
     CLOCK_SHIFT,
     PAGE_BITS,
     THREAD_SHIFT,
+    Block,
     Kind,
     Machine,
     Op,
@@ -31,6 +32,7 @@ from arrkernel.sim.core.state import (
 )
 
 PAGE_SIZE = 1 << PAGE_BITS
+WRITE, READ, SHARED_READ = range(3)
 
 
 def plane_bytes(page: Page, stamps: int) -> int:
@@ -45,6 +47,7 @@ def new_plane(machine: Machine, page: Page, stamps: int) -> Array[int]:
     return Array[int](plane)
 
 
+@apart
 def split(machine: Machine, page: Page, plane: Array[int], stamps: int, parts: int) -> Array[int]:
     if not plane.address:
         return plane
@@ -57,7 +60,6 @@ def split(machine: Machine, page: Page, plane: Array[int], stamps: int, parts: i
     return finer
 
 
-@apart
 def prepare(machine: Machine, page: Page, op: Op, size: int) -> None:
     """Give the page cells that are narrow enough, and the plane that will record this access."""
     if not page.cell_size:
@@ -133,69 +135,92 @@ def remember(plane: Array[int], cell: int, own: int, first: int, barrier: int) -
 
 
 @inline
-def check_lanes(
-    machine: Machine,
-    warp: Warp,
-    op: Op,
-    lanes: int,
-    pages: Array[Page],
-    shared: int,
-    writing: int,
-    strong: int,
-) -> None:
-    block, size, offsets = warp.block, op.size * op.count, machine.offsets
-    first, barrier = block.first_stamp, block.barrier_stamp
-    stamp = first | block.clock << CLOCK_SHIFT | warp.index << THREAD_SHIFT + 5 | op.site
-    must_be_written = shared and op.kind != Kind.STORE and not machine.tolerates_unwritten
-    page_number = -1
-    writes = reads = strong_writes = strong_reads = Array[int](0)
-    cell_bits = 0
+def check_plainly(
+    machine: Machine, block: Block, page: Page, stamp: int, lanes: int, size: int, mode: int
+) -> int:
+    """The usual case, with no calls: weak accesses to one page, after none but settled ones.
+
+    Returns the lanes that are left, from the first that is not so simple.
+    """
+    first, barrier, offsets = block.first_stamp, block.barrier_stamp, machine.offsets
+    writes, reads, cell_bits = page.writes, page.reads, lowest(page.cell_size)
+    origin, cells = offsets[lowest(lanes)] & -PAGE_SIZE, size >> cell_bits
+    previous = repeats = -1
     for lane in lanes_of(lanes):
-        offset, own = offsets[lane], stamp | lane << THREAD_SHIFT
-        if offset >> PAGE_BITS != page_number:
-            page_number = offset >> PAGE_BITS
-            page = pages[page_number]
-            prepare(machine, page, op, size)
-            if machine.status:
-                return
-            cell_bits, writes, reads = lowest(page.cell_size), page.writes, page.reads
-            strong_writes, strong_reads = page.strong_writes, page.strong_reads
-        start = (offset & PAGE_SIZE - 1) >> cell_bits
-        for cell in range(start, start + (size >> cell_bits)):
+        offset, own = offsets[lane] - origin, stamp | lane << THREAD_SHIFT
+        if not 0 <= offset < PAGE_SIZE:
+            return lanes & -1 << lane
+        # Of lanes that read one address, two are witnesses enough.
+        repeats, previous = repeats + 1 if offset == previous else 0, offset
+        if repeats > 1:
+            continue
+        for cell in range(offset >> cell_bits, (offset >> cell_bits) + cells):
             written = writes[cell] if writes.address else 0
-            if not is_settled(written, own, first, barrier):
-                insist(machine, written, 0, warp, lane, op)
-            if strong_writes.address:
-                for index in range(2 * cell, 2 * cell + 2):
-                    earlier = strong_writes[index]
-                    written |= earlier
-                    if not strong and not is_settled(earlier, own, first, barrier):
-                        insist(machine, earlier, 0, warp, lane, op)
-                    elif strong and machine.has_block_atomics:
-                        insist_on_scope(machine, earlier, warp, lane, op)
-            if must_be_written and not written:
-                byte = cell - start << cell_bits
-                if op.used_from < byte + (1 << cell_bits) and byte < op.used_to:
-                    stop(machine, Status.UNWRITTEN, warp, op, 1 << lane, 0)
-            if not writing:
-                remember(strong_reads if strong else reads, cell, own, first, barrier)
+            if not is_settled(written, own, first, barrier) or (
+                mode == SHARED_READ and not written
+            ):
+                return lanes & -1 << lane
+            if mode != WRITE:
+                remember(reads, cell, own, first, barrier)
                 continue
-            for index in range(2 * cell, 2 * cell + 2):
-                if reads.address and not is_settled(reads[index], own, first, barrier):
-                    insist(machine, reads[index], 1, warp, lane, op)
-                if not strong and strong_reads.address and strong_reads[index]:
-                    if not is_settled(strong_reads[index], own, first, barrier):
-                        insist(machine, strong_reads[index], 1, warp, lane, op)
-                    strong_reads[index] = 0
-                # What comes after this write comes after all that it was ordered after.
-                if not strong and reads.address:
+            if reads.address:
+                for index in range(2 * cell, 2 * cell + 2):
+                    if not is_settled(reads[index], own, first, barrier):
+                        return lanes & -1 << lane
                     reads[index] = 0
-                if not strong and strong_writes.address:
-                    strong_writes[index] = 0
-            if strong:
-                remember(strong_writes, cell, own, first, barrier)
-            else:
-                writes[cell] = own
+            writes[cell] = own
+    return 0
+
+
+def insist_on_pair(
+    machine: Machine, plane: Array[int], cell: int, was_read: int, own: int, warp: Warp, op: Op
+) -> None:
+    block = warp.block
+    for index in range(2 * cell, 2 * cell + 2 if plane.address else 0):
+        if not is_settled(plane[index], own, block.first_stamp, block.barrier_stamp):
+            insist(machine, plane[index], was_read, warp, own >> THREAD_SHIFT & 31, op)
+
+
+def clear_pair(plane: Array[int], cell: int) -> None:
+    if plane.address:
+        plane[2 * cell] = plane[2 * cell + 1] = 0
+
+
+def check_fully(machine: Machine, warp: Warp, op: Op, page: Page, own: int, mode: int) -> None:
+    """One lane's access, of any sort."""
+    first, barrier = warp.block.first_stamp, warp.block.barrier_stamp
+    lane, cell_bits = own >> THREAD_SHIFT & 31, lowest(page.cell_size)
+    start = (machine.offsets[lane] & PAGE_SIZE - 1) >> cell_bits
+    for cell in range(start, start + (op.size * op.count >> cell_bits)):
+        written = page.writes[cell] if page.writes.address else 0
+        if not is_settled(written, own, first, barrier):
+            insist(machine, written, False, warp, lane, op)
+        if page.strong_writes.address:
+            written = written if written else page.strong_writes[2 * cell]
+            if not op.scope:
+                insist_on_pair(machine, page.strong_writes, cell, False, own, warp, op)
+            elif machine.has_block_atomics:
+                insist_on_scope(machine, page.strong_writes[2 * cell], warp, lane, op)
+                insist_on_scope(machine, page.strong_writes[2 * cell + 1], warp, lane, op)
+        if op.non_coherent and written:
+            stop(machine, Status.STALE, warp, op, 1 << lane, written)
+        if mode == SHARED_READ and not written:
+            byte = cell - start << cell_bits
+            if op.used_from < byte + page.cell_size and byte < op.used_to:
+                stop(machine, Status.UNWRITTEN, warp, op, 1 << lane, 0)
+        if op.kind == Kind.LOAD:
+            remember(page.strong_reads if op.scope else page.reads, cell, own, first, barrier)
+            continue
+        insist_on_pair(machine, page.reads, cell, True, own, warp, op)
+        if op.scope:
+            remember(page.strong_writes, cell, own, first, barrier)
+            continue
+        insist_on_pair(machine, page.strong_reads, cell, True, own, warp, op)
+        # What is ordered after this write is ordered after all that came before it.
+        page.writes[cell] = own
+        clear_pair(page.reads, cell)
+        clear_pair(page.strong_reads, cell)
+        clear_pair(page.strong_writes, cell)
 
 
 @apart
@@ -203,9 +228,26 @@ def check(
     machine: Machine, warp: Warp, op: Op, lanes: int, pages: Array[Page], shared: int
 ) -> None:
     """Check and record the lanes' accesses, at `machine.offsets` in the memory of `pages`."""
-    if op.scope:
-        check_lanes(machine, warp, op, lanes, pages, shared, op.kind != Kind.LOAD, True)
-    elif op.kind == Kind.LOAD:
-        check_lanes(machine, warp, op, lanes, pages, shared, False, False)
-    else:
-        check_lanes(machine, warp, op, lanes, pages, shared, True, False)
+    block, size, page = warp.block, op.size * op.count, Page(0)
+    stamp = block.first_stamp | block.clock << CLOCK_SHIFT | warp.index << THREAD_SHIFT + 5
+    stamp |= op.site
+    mode = SHARED_READ if shared and not machine.tolerates_unwritten else READ
+    mode = WRITE if op.kind == Kind.STORE else mode
+    while lanes and not machine.status:
+        lane = lowest(lanes)
+        previous, page = page, pages[machine.offsets[lane] >> PAGE_BITS]
+        if page.address != previous.address:
+            prepare(machine, page, op, size)
+            if machine.status:
+                return
+            is_strong = op.scope or page.strong_writes.address or page.strong_reads.address
+            if not is_strong and not (op.non_coherent and page.writes.address):
+                if mode == WRITE:
+                    lanes = check_plainly(machine, block, page, stamp, lanes, size, WRITE)
+                elif mode == READ:
+                    lanes = check_plainly(machine, block, page, stamp, lanes, size, READ)
+                else:
+                    lanes = check_plainly(machine, block, page, stamp, lanes, size, SHARED_READ)
+                continue
+        check_fully(machine, warp, op, page, stamp | lane << THREAD_SHIFT, mode)
+        lanes &= lanes - 1

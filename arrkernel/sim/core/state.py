@@ -27,6 +27,7 @@ THREAD_SHIFT = 16
 CLOCK_SHIFT = THREAD_SHIFT + 10
 PAGE_BITS = 12
 SEARCH_BUCKETS = 2**14
+ROOTS = 6
 
 # The offsets of the registers that the core itself knows.
 TRUE_REGISTER = 0
@@ -101,6 +102,7 @@ class Status(IntEnum):
     MISALIGNED = auto()
     READ_ONLY = auto()
     UNWRITTEN = auto()
+    STALE = auto()
     BAD_JUMP = auto()
     BAD_MASK = auto()
     BAD_BARRIER = auto()
@@ -138,6 +140,7 @@ class Op(Record):
     acquires: int
     releases: int
     bypasses_cache: int
+    non_coherent: int
     bytes_read: int
     bytes_written: int
     sectors: int
@@ -247,6 +250,8 @@ class Warp(Record):
     has_threads: int
     fenced_lanes: int  # Lanes whose latest fence of device scope no barrier has handed on.
     fenced: int
+    informed_lanes: int  # Lanes that have learnt of a release since their latest shuffle.
+    seen: int
     furthest: int
     furthest_lanes: int
     loaded: int
@@ -350,7 +355,8 @@ class Machine(Record):
     first_to_visit: int
     last_to_visit: int
     buckets: Array[int]
-    roots: Annotated[Array[int], 4]
+    roots: Annotated[Array[int], ROOTS]
+    wanted_roots: Annotated[Array[int], ROOTS]
     # Scratch for one instruction, a value a lane.
     addresses: Annotated[Array[int], 32]
     offsets: Annotated[Array[int], 32]
