@@ -1,0 +1,166 @@
+"""Tapes that would be too large.
+
+A loop of n trips is split into nested loops of about the square root of n trips each, or the cube
+root, and so on. Since an inner loop is run again when its trip of the outer loop is reversed, only
+the outer loop's states, the *checkpoints*, and one stretch of the inner tape exist at a time. Each
+level costs one more run of the loop. Where a tape's size is not known until the program runs, it is
+guessed to fit.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from arrkernel.autodiff.nests import bodies
+from arrkernel.autodiff.tapes import Tape
+from arrkernel.ir import (
+    FLOAT64,
+    INT64,
+    ZERO,
+    Alloc,
+    Array,
+    Atom,
+    Block,
+    Builder,
+    If,
+    Loop,
+    Rewriter,
+    Stmt,
+    Term,
+    Var,
+    product,
+    total,
+    walk,
+)
+
+TAPE_BYTES = 2**28
+MOST_LEVELS = 5
+
+Guess = Callable[[str], str | None]  # The key for speculating on a claim, unless it proved wrong.
+
+
+class Checkpoints:
+    """How deeply each loop of a block is split."""
+
+    def __init__(self, block: Block, guess: Guess, tape_bytes: int) -> None:
+        self.block, self.guess, self.limit = block, guess, tape_bytes
+        self.numbers = {s: k for k, s in enumerate(x for x in walk(block) if isinstance(x, Loop))}
+        self.levels = dict.fromkeys(self.numbers, 1)
+        self.origins = {loop: loop for loop in self.numbers}  # Of the loops of the split block.
+        for loop in self.numbers:
+            wrong = [k for k in range(1, MOST_LEVELS) if self._key(loop, k) is None]
+            self.levels[loop] += max(wrong, default=0)
+
+    def _key(self, loop: Loop, levels: int) -> str | None:
+        return self.guess(f"the tape of loop {self.numbers[loop]} fits in {levels} levels")
+
+    def split(self, b: Builder) -> Block:
+        if max(self.levels.values(), default=1) == 1:
+            return self.block
+        return _Splitter(b, self.levels, self.origins).block(self.block)
+
+    def _at_risk(
+        self, block: Block, tapes: Sequence[Tape]
+    ) -> Iterator[tuple[Loop, Tape, list[Array]]]:
+        """The tapes, as pruned, that may be too large and that splitting would shrink."""
+        allocated = {s.array for s in walk(block) if isinstance(s, Alloc)} if tapes else ()
+        for tape in tapes:
+            loop, arrays = self.origins[tape.loop], [a for a in tape.sources if a in allocated]
+            slot = _slot_bytes(arrays)
+            if self.levels[loop] == MOST_LEVELS or (slot * tape.trips).interval[1] <= self.limit:
+                continue
+            # A checkpoint holds the whole of an array of which the tape has only windows.
+            state = _bytes({source for a in arrays if (source := tape.sources[a])}).estimate()
+            trips = max(tape.trips.estimate(), self.limit // max(slot.estimate(), 1))
+            if state < slot.estimate() * max(math.sqrt(trips) / 2, 2):
+                yield loop, tape, arrays
+
+    def deepen(self, block: Block, tapes: Sequence[Tape]) -> bool:
+        """Split further the loops whose tapes are likely to be too large. Whether there were any."""
+        deeper = {}
+        for loop, tape, arrays in self._at_risk(block, tapes):
+            trips, slot = tape.trips.estimate(unknown=1), _slot_bytes(arrays).estimate(unknown=1)
+            if trips * slot > self.limit:
+                all_trips, levels = trips ** self.levels[loop], self.levels[loop] + 1
+                while levels < MOST_LEVELS and all_trips ** (1 / levels) * slot > self.limit:
+                    levels += 1
+                deeper[loop] = levels
+        self.levels |= deeper
+        return bool(deeper)
+
+    def guarded(self, block: Block, tapes: Sequence[Tape]) -> Block:
+        """The block, with a check in front of each tape that is only guessed to fit."""
+        checks: dict[Array, list[Stmt]] = {}
+        for loop, tape, arrays in self._at_risk(block, tapes):
+            b = Builder()
+            b.span = loop.span
+            trips, slot = (
+                Term(b, size).cast(FLOAT64) for size in (tape.trips, _slot_bytes(arrays))
+            )
+            fits = (trips * slot <= self.limit).atom
+            b.check(fits, "a tape is too large", self._key(loop, self.levels[loop]))
+            checks[arrays[0]] = b.statements
+        return _with_checks(block, checks) if checks else block
+
+
+def _bytes(arrays: Any) -> Atom:
+    return total(array.size * array.dtype.itemsize for array in arrays)
+
+
+def _slot_bytes(arrays: Sequence[Array]) -> Atom:
+    return total(product(array.shape[1:]) * array.dtype.itemsize for array in arrays)
+
+
+def _with_checks(block: Block, checks: Mapping[Array, list[Stmt]]) -> Block:
+    body: list[Stmt] = []
+    for s in block.body:
+        inner = [_with_checks(each, checks) for each in bodies(s)]
+        if isinstance(s, Alloc):
+            body += checks.get(s.array, ())
+        elif isinstance(s, If):
+            s = replace(s, then=inner[0], otherwise=inner[1])
+        elif inner:
+            s = replace(s, body=inner[0])  # type: ignore[call-arg]
+        body.append(s)
+    return Block(tuple(body), block.results)
+
+
+class _Splitter(Rewriter):
+    def __init__(self, b: Builder, levels: Mapping[Loop, int], origins: dict[Loop, Loop]) -> None:
+        super().__init__(b)
+        self.levels, self.origins = levels, origins
+
+    def loop(self, s: Loop) -> None:
+        if self.levels[s] == 1:
+            super().loop(s)
+            self.origins[self.b.statements[-1]] = s  # type: ignore[index]
+            return
+        assert s.trips is not None
+        trips = self.b.op("max", self.value(s.trips), 0)
+        self.bind(s.results, self.stretch(s, ZERO, trips, self.levels[s], self.each(s.initial)))
+
+    def stretch(
+        self, s: Loop, start: Atom, count: Atom, levels: int, initial: Sequence[Atom]
+    ) -> Sequence[Atom]:
+        """Run the trips from `start` on."""
+        b, length, stretches = self.b, count, count
+
+        def trip(index: Var, *carried: Atom) -> Sequence[Atom]:
+            if levels == 1:
+                self.bind([s.index, *s.carried], [start + index, *carried])
+                return self.splice(s.body)
+            rest = b.op("max", b.op("min", length, count - index * length), 0)
+            if isinstance(rest, Var):
+                rest.typical = length.estimate(unknown=1)
+            return self.stretch(s, start + index * length, rest, levels - 1, carried)
+
+        if levels > 1:
+            power = Term(b, count).cast(FLOAT64).op("pow", 1 - 1 / levels)
+            length = power.op("ceil").cast(INT64).op("max", 1).op("min", 2**40).atom
+            if isinstance(length, Var):
+                length.typical = math.ceil(max(count.estimate(unknown=1), 1) ** (1 - 1 / levels))
+            stretches = b.op("quot", count + length - 1, length)
+        results = b.loop(stretches, initial, trip)
+        self.origins[b.statements[-1]] = s  # type: ignore[index]
+        return results

@@ -1,0 +1,155 @@
+"""Small pieces of IR that both modes build: copies, sums, and products that respect zero."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from arrkernel.autodiff.nests import targets
+from arrkernel.ir import (
+    ZERO,
+    Accumulate,
+    Array,
+    Atom,
+    Builder,
+    Check,
+    Const,
+    Node,
+    Op,
+    Rewriter,
+    Store,
+    Term,
+    Value,
+    dense_strides,
+)
+from arrkernel.ir.ops import OPS
+
+Derivative = Atom | None  # None is a zero that is known at compile time.
+
+
+class Again(str):
+    """The reason of a check that has been passed once already. It stays only where it vouches for
+    an access, since a later pass may move recomputed code ahead of the original."""
+
+    __slots__ = ()
+
+
+class Replay(Rewriter):
+    """Runs code again. `instead` maps an array to what replaces a write to it: None for nothing."""
+
+    def __init__(
+        self,
+        b: Builder,
+        values: Mapping[Any, Any],
+        instead: Mapping[Array, Callable[["Replay", Any], None] | None] | None = None,
+        is_first_run: bool = False,
+    ) -> None:
+        super().__init__(b, values)
+        self.instead = instead or {}
+        self.is_first_run = is_first_run
+
+    def statement(self, statement: Any) -> None:
+        if isinstance(statement, Store | Accumulate) and targets(statement)[0] in self.instead:
+            if replacement := self.instead[targets(statement)[0]]:
+                replacement(self, statement)
+        else:
+            super().statement(statement)
+
+    def check(self, s: Check) -> None:
+        reason = s.reason if self.is_first_run else Again(s.reason)
+        self.b.check(self.value(s.condition), reason, s.guess)
+
+
+def visible(values: Mapping[Any, Any], node: Node) -> dict[Any, Any]:
+    """The part of an environment that a node can see."""
+    return {binder: values[binder] for binder in node.free if binder in values}
+
+
+def zero(like: Value) -> Const:
+    return Const(0, like.dtype)
+
+
+def or_zero(derivative: Derivative, like: Value) -> Atom:
+    return zero(like) if derivative is None else derivative
+
+
+def derived_name(binder: Any) -> str:
+    return f"d_{binder.name}" if binder.name else ""
+
+
+def plus(b: Builder, left: Derivative, right: Derivative) -> Derivative:
+    if left is None or right is None:
+        return right if left is None else left
+    return b.op("add", left, right)
+
+
+def times(b: Builder, derivative: Derivative, slope: Derivative, op: str = "mul") -> Derivative:
+    """A zero derivative gives exactly zero, even times an infinity or a NaN."""
+    if derivative is None or slope is None or zero(slope) in (derivative, slope):
+        return None
+    product = b.op(op, derivative, slope)
+    if isinstance(slope, Const) and math.isfinite(slope.value):
+        return product
+    return b.select(b.op("eq", derivative, 0), zero(slope), product)
+
+
+def scalings(
+    b: Builder, s: Op, result: Atom, args: Sequence[Atom], is_masked: bool
+) -> list[Callable[[Atom], Derivative]]:
+    """For each operand, what multiplies a derivative by the op's slope in that operand."""
+    if s.op == "select":
+        return [
+            lambda d: None,
+            lambda d: b.select(args[0], d, zero(d)),
+            lambda d: b.select(args[0], zero(d), d),
+        ]
+    if s.op == "dot_mul" and not is_masked:  # A test in each term would forfeit the tiled product.
+        return [lambda d, by=other: b.op("dot_mul", d, by) for other in reversed(args)]  # type: ignore[misc]
+    rule, y = OPS[s.op].slopes, Term(b, result)
+    assert rule is not None, f"{s.op} has no derivative"
+    slopes = [y.like(slope).atom for slope in rule(y, *(Term(b, arg) for arg in args))]
+    return [lambda d, by=slope: times(b, b.cast(d, by.dtype), by) for slope in slopes]  # type: ignore[misc]
+
+
+@contextmanager
+def points(b: Builder, shape: Sequence[Atom], order: Sequence[int] | None = None) -> Iterator[Any]:
+    """Sweep over a shape, with its axes nested in `order`. An axis of size one needs no index."""
+    swept = [k for k in (range(len(shape)) if order is None else order) if shape[k] != 1]
+    with b.sweep([shape[axis] for axis in swept]) as sweep:
+        indices = dict(zip(swept, sweep.indices))
+        yield [indices.get(axis, ZERO) for axis in range(len(shape))]
+
+
+def alloc_like(b: Builder, array: Array, name: str = "", fill: Atom | None = None) -> Array:
+    return b.alloc(array.dtype, array.shape, fill, array.order, name)
+
+
+def copy_into(
+    b: Builder, target: Array, source: Array, shape: Sequence[Atom] | None = None
+) -> None:
+    with points(b, source.shape if shape is None else shape, target.order) as at:
+        b.store(target, at, b.load(source, at))
+
+
+def copy_of(b: Builder, array: Array, name: str | None = None) -> Array:
+    copy = alloc_like(b, array, array.name if name is None else name)
+    copy_into(b, copy, array)
+    return copy
+
+
+def unflatten(b: Builder, array: Array, offset: Atom) -> list[Atom]:
+    """The indices of the element that lies `offset` elements past an array's pointer."""
+    is_dense = array.strides == dense_strides(array.shape, array.order)
+    axes = [k for k in array.order if array.shape[k] != 1 and array.strides[k] != 0]
+    backwards = [k for k in axes if array.strides[k].estimate() < 0]
+    for axis in backwards:
+        offset -= array.strides[axis] * (array.shape[axis] - 1)
+    indices: list[Atom] = [ZERO] * len(array.shape)
+    for axis in axes:
+        last, stride = array.shape[axis] - 1, array.strides[axis]
+        stride = -stride if axis in backwards else stride
+        at = b.op("quot", offset, stride)
+        at = at if is_dense else b.op("min", at, last)  # Windows may overlap.
+        offset -= at * stride
+        indices[axis] = last - at if axis in backwards else at
+    return indices
