@@ -12,6 +12,7 @@ from arrkernel.library.arguments import to_index
 from arrkernel.library.attributes import attribute, set_attribute
 from arrkernel.library.context import Context, WouldRaise
 from arrkernel.library.lazy import copy
+from arrkernel.library.mapping import vectorized
 from arrkernel.library.numbers import choose, either, parts_of
 from arrkernel.library.operators import truth
 from arrkernel.library.sequences import item, length, unpack
@@ -65,4 +66,5 @@ __all__ = [
     "truth",
     "type_of",
     "unpack",
+    "vectorized",
 ]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from arrkernel.errors import CompileError
-from arrkernel.ir import BOOL, FLOAT64, INT64
+from arrkernel.ir import INT64
 from arrkernel.library import (
     creation,
     indexing,
@@ -24,13 +24,12 @@ from arrkernel.library.arguments import as_dtype, axis_of, describe, unwrap
 from arrkernel.library.context import Context, Functions, WouldRaise
 from arrkernel.library.elements import Complex, is_finite
 from arrkernel.library.lazy import lazy, tensor
-from arrkernel.library.numbers import convert, distribute, element_of, number, settle
+from arrkernel.library.numbers import distribute, element_of, number, settle
 from arrkernel.library.operators import evaluate
-from arrkernel.library.python_numbers import python_number
+from arrkernel.library.python_numbers import as_python, python_number
 from arrkernel.library.sequences import Flat
 from arrkernel.library.ufuncs import call_ufunc
 from arrkernel.library.values import (
-    COMPLEX128,
     Method,
     Range,
     Symbolic,
@@ -52,6 +51,15 @@ def _size(ctx: Context, a: Any, axis: Any = None) -> Any:
     return python_int(array.size if axis is None else array.shape[axis_of(ctx, axis, array.ndim)])
 
 
+def _strides(ctx: Context, a: Any) -> tuple[Any, ...]:
+    array = tensor(ctx, a)
+    # NumPy's stride along an axis of one element, or none, follows no rule.
+    ctx.require(
+        ctx.all_of(ctx.b.op("lt", 1, size) for size in array.shape), "an axis has no stride"
+    )
+    return tuple(python_int(stride * array.buffer.array.dtype.itemsize) for stride in array.strides)
+
+
 def _tuple_or_arguments(function: Function) -> Function:
     """For `a.reshape(2, 3)`, which is `a.reshape((2, 3))`."""
     return lambda ctx, a, *args, **options: function(
@@ -68,8 +76,7 @@ def _item(ctx: Context, a: Any, *args: Any) -> Any:
     value = indexing.getitem(ctx, views.flattened(array) if is_flat else array, key)
     if not is_number(value):
         raise WouldRaise("item needs an index for each axis")
-    dtype = {"b": BOOL, "f": FLOAT64, "c": COMPLEX128}.get(array.dtype.kind, INT64)
-    return python_number(convert(ctx, value, dtype))
+    return as_python(ctx, value)
 
 
 def _fill(ctx: Context, a: Tensor, value: Any) -> None:
@@ -103,6 +110,7 @@ _PROPERTIES: dict[str, Function] = {
     "dtype": lambda ctx, a: lazy(ctx, a).dtype,
     "itemsize": lambda ctx, a: lazy(ctx, a).dtype.itemsize,
     "nbytes": lambda ctx, a: python_int(lazy(ctx, a).size * lazy(ctx, a).dtype.itemsize),
+    "strides": _strides,
     "T": lambda ctx, a: views.transpose(ctx, a) if isinstance(a, Tensor) else a,
     "mT": views.matrix_transpose,
     "real": pointwise.part(0),
@@ -114,7 +122,7 @@ _LIKE_FUNCTIONS = {
     pointwise: "round",
     products: "dot trace",
     rearranging: "repeat",
-    reductions: "sum prod min max any all argmin argmax cumsum cumprod",
+    reductions: "sum prod min max argmin argmax cumsum cumprod",
     signals: "searchsorted",
     statistics: "mean var std",
     views: "ravel swapaxes squeeze diagonal",
@@ -126,7 +134,11 @@ METHODS: dict[str, Function] = {
         for name in names.split()
     },
     "reshape": _tuple_or_arguments(views.reshape),
-    "transpose": _tuple_or_arguments(views.transpose),
+    "transpose": lambda ctx, a, *axes: (
+        a if is_number(a) else _tuple_or_arguments(views.transpose)(ctx, a, *axes)
+    ),
+    "any": reductions.with_dtype(np.logical_or),
+    "all": reductions.with_dtype(np.logical_and),
     "flatten": views.flatten,
     "astype": creation.astype,
     "copy": lambda ctx, a, order="C": a if is_number(a) else creation.array(ctx, a, order=order),
@@ -143,7 +155,9 @@ PROPERTY_NAMES = tuple(_PROPERTIES)
 
 def _conjugate_number(ctx: Context, value: Any) -> Any:
     x = element_of(ctx, value)
-    return number(x.conjugate(), type_of(value)) if isinstance(x, Complex) else value
+    if isinstance(x, Complex):
+        return number(x.conjugate(), type_of(value))
+    return pointwise.part(0)(ctx, value)
 
 
 def _is_integer(ctx: Context, value: Any) -> Any:
@@ -159,7 +173,21 @@ def _bit_count(ctx: Context, value: Any) -> Any:
     return python_number(element_of(ctx, call_ufunc(np.bitwise_count, ctx, value)).cast(INT64))
 
 
-_OF_NUMBERS = {"conjugate": _conjugate_number, "is_integer": _is_integer, "bit_count": _bit_count}
+def _bit_length(ctx: Context, value: Any) -> Any:
+    if type_of(value) is not int:
+        raise CompileError("bit_length compiles for Python ints")
+    bits = abs(element_of(ctx, value)).cast(np.dtype(np.uint64))
+    for distance in (1, 2, 4, 8, 16, 32):
+        bits |= bits >> distance
+    return python_number(bits.op("popcount").cast(INT64))
+
+
+_OF_NUMBERS = {
+    "bit_length": _bit_length,
+    "conjugate": _conjugate_number,
+    "is_integer": _is_integer,
+    "bit_count": _bit_count,
+}
 
 
 def attribute(ctx: Context, value: Any, name: str) -> Any:

@@ -13,7 +13,7 @@ from arrkernel import ir
 from arrkernel.ir import BOOL, ONE, TRUE, Atom, Const, Operator, Term
 from arrkernel.library import selection
 from arrkernel.library.arguments import axes_of, flag
-from arrkernel.library.context import Context
+from arrkernel.library.context import Context, WouldRaise
 from arrkernel.library.elements import Element, atoms, cast, constant, element
 from arrkernel.library.lazy import Lazy, broadcast_to, deliver, lazy, zipped
 from arrkernel.library.memory import Indices, allocate, points, replaced, store
@@ -153,6 +153,8 @@ class Reduction:
         ctx: Context, a: Any, axis: Any, keepdims: Any = False, where: Any = True
     ) -> Reduction:
         source, mask = lazy(ctx, a), mask_argument(ctx, where)
+        if isinstance(axis, (list, bool)):
+            raise WouldRaise("an axis must be an integer or a tuple")
         is_scalar_axis = not source.ndim and type(axis) is int and axis in (0, -1)
         axes = axes_of(ctx, None if is_scalar_axis else axis, source.ndim)
         keeps = flag(ctx, keepdims, "keepdims")

@@ -13,9 +13,9 @@ from arrkernel.ir import FLOAT64, INT64, ONE, ZERO, Atom, Const, Term
 from arrkernel.library import indexing, reductions, selection
 from arrkernel.library.arguments import axis_of, flag, size_of, unwrap
 from arrkernel.library.context import Context, Functions, WouldRaise
-from arrkernel.library.creation import evenly_spaced, on_axis
 from arrkernel.library.elements import Element, cast, is_finite, select
 from arrkernel.library.folds import ASSOCIATIVE, Elements, Monoid
+from arrkernel.library.grids import evenly_spaced, on_axis
 from arrkernel.library.lazy import (
     Lazy,
     finish,
@@ -25,10 +25,10 @@ from arrkernel.library.lazy import (
     tensor,
     uniform,
 )
-from arrkernel.library.memory import Indices, allocate, places, points, replaced, store
+from arrkernel.library.memory import Indices, allocate, load, places, points, replaced, store
 from arrkernel.library.numbers import convert, number
 from arrkernel.library.signals import count_leading, diff, require_sorted
-from arrkernel.library.ufuncs import apply, loop_dtypes, promoted
+from arrkernel.library.ufuncs import apply, formula_of, loop_dtypes, promoted
 from arrkernel.library.values import Tensor, is_number, real_dtype, type_of
 
 
@@ -229,23 +229,34 @@ def histogram2d(
 _MODULAR = (np.add, np.multiply, np.bitwise_and, np.bitwise_or, np.bitwise_xor)
 
 
+def _parallel_monoid(
+    ctx: Context, ufunc: np.ufunc, loop: np.dtype, target: np.dtype
+) -> Monoid | None:
+    """Rounding or wrapping each operand first, rather than each partial result, changes little."""
+    only_rounds = loop.kind == target.kind and loop.kind in "fc"
+    only_wraps = ufunc in _MODULAR and {loop.kind, target.kind} <= {"i", "u"}
+    if ufunc not in ASSOCIATIVE or not (loop == target or only_rounds or only_wraps):
+        return None
+    monoid = Monoid.of_ufunc(ctx, ufunc, target)
+    return monoid if all(len(operator.neutral) == 1 for operator in monoid.operators) else None
+
+
 def at(ufunc: np.ufunc, ctx: Context, a: Any, indices: Any, b: Any = None, /) -> None:
-    if not isinstance(a, Tensor) or ufunc.nin != 2 or b is None:
-        raise CompileError("ufunc.at compiles for an array, indices and a second operand")
-    key, source = indexing.subscript(ctx, a, indices), lazy(ctx, b)
-    dtype = loop_dtypes(ufunc, (a.dtype, source.dtype, None))[0]
+    if not isinstance(a, Tensor) or ufunc.nout != 1 or (b is None) != (ufunc.nin == 1):
+        raise WouldRaise("ufunc.at needs an array, indices, and a value for a second operand")
+    key, source = indexing.subscript(ctx, a, indices), lazy(ctx, 0 if b is None else b)
+    dtypes = loop_dtypes(ufunc, (*(a.dtype, source.dtype)[: ufunc.nin], None))
     if ufunc is np.subtract:
-        ufunc, source = np.add, source.astype(dtype).map(lambda x: -x)
-    # Rounding or wrapping each operand first, rather than each partial result, changes little.
-    only_rounds = dtype.kind == a.dtype.kind and dtype.kind in "fc"
-    only_wraps = ufunc in _MODULAR and {dtype.kind, a.dtype.kind} <= {"i", "u"}
-    if not (dtype == a.dtype or only_rounds or only_wraps):
-        raise CompileError(f"np.{ufunc.__name__}.at needs values that {a.dtype} can hold")
-    monoid = Monoid.of_ufunc(ctx, ufunc, a.dtype) if ufunc in ASSOCIATIVE else None
-    if monoid is None or any(len(operator.neutral) > 1 for operator in monoid.operators):
-        raise CompileError(f"np.{ufunc.__name__}.at does not compile for {a.dtype}")
-    write = lambda place, value: combine_into(ctx, [key.view], place, monoid, [value])
-    indexing.scatter(ctx, key, source.astype(a.dtype), write)
+        ufunc, source = np.add, source.astype(dtypes[1]).map(lambda x: -x)
+    if monoid := _parallel_monoid(ctx, ufunc, dtypes[0], a.dtype):
+        write = lambda place, value: combine_into(ctx, [key.view], place, monoid, [value])
+        return indexing.scatter(ctx, key, source.astype(a.dtype), write)
+
+    def update(place: Indices, value: Element) -> None:
+        operands = [*map(cast, (load(ctx.b, key.view, place), value), dtypes[:-1])]
+        store(ctx.b, key.view, place, cast(formula_of(ctx, ufunc, dtypes[0])(*operands), a.dtype))
+
+    return indexing.scatter(ctx, key, source, update, in_order=True)
 
 
 def reduceat(

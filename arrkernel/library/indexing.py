@@ -135,12 +135,16 @@ def locator(
     arrays = [stretched(ctx, array, common) for array in arrays]
     kept, first, last = key.view.shape[len(arrays) :], key.place, key.place + len(common)
 
-    def locate(at: Indices) -> Indices:
-        sizes = key.view.shape
-        chosen = [
-            wrapped(ctx, array.at(at[first:last]), size) for array, size in zip(arrays, sizes)
-        ]
-        return [*chosen, *at[:first], *at[last:]]
+    def chosen(at: Indices) -> list[Atom]:
+        return [wrapped(ctx, array.at(at), size) for array, size in zip(arrays, key.view.shape)]
+
+    def check_alone() -> None:
+        with points(ctx.b, common) as at:
+            chosen(at)
+
+    # NumPy checks the indices even if they choose empty rows.
+    ctx.b.branch(ctx.any_of(ctx.b.op("eq", size, 0) for size in kept), check_alone)
+    locate = lambda at: [*chosen(at[first:last]), *at[:first], *at[last:]]
 
     return (*kept[:first], *common, *kept[first:]), locate
 
@@ -181,15 +185,24 @@ def scatter(
     key: Subscript,
     source: Lazy,
     write: Callable[[Indices, Element], None] | None = None,
+    in_order: bool = False,
 ) -> None:
-    """Store each element of `source` at its place, in order, or else hand both to `write`."""
+    """Store each element of `source` at its place, or else hand both to `write`. If `in_order`,
+    that happens in loops, as one write may depend on another."""
     shape, locate = locator(ctx, key, will_write=True)
     source = detached(ctx, without_spare_axes(ctx, source, len(shape)), key.view)
     source = broadcast_to(ctx, source, shape)
     write = write or partial(store, ctx.b, key.view, contested=True)
     begin_write(ctx, key.view)
-    with points(ctx.b, shape) as at:
-        write(locate(at), source.at(at))
+
+    def from_axis(*outer: Atom) -> None:
+        if in_order and len(outer) < len(shape):
+            ctx.b.loop(shape[len(outer)], [], partial(from_axis, *outer))
+            return
+        with points(ctx.b, shape[len(outer) :]) as inner:
+            write(locate([*outer, *inner]), source.at([*outer, *inner]))
+
+    from_axis()
 
 
 def _assign_under_mask(ctx: Context, key: Subscript, flags: Tensor, value: Any) -> None:

@@ -7,21 +7,32 @@ loop instead of a sweep, which keeps its sequential meaning.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from arrkernel import ir
 from arrkernel.errors import CompileError
-from arrkernel.ir import BOOL, FLOAT64, ZERO, Atom, Var
-from arrkernel.library import combinators
+from arrkernel.ir import BOOL, FLOAT64, ONE, ZERO, Atom, Var
+from arrkernel.library import combinators, views
+from arrkernel.library.arguments import axis_of, to_index
 from arrkernel.library.context import Context, Functions, WouldRaise
-from arrkernel.library.lazy import Lazy, lazy, require_same_shape, uniform
+from arrkernel.library.elements import cast
+from arrkernel.library.lazy import (
+    Lazy,
+    broadcast_shapes,
+    lazy,
+    require_same_shape,
+    stretched,
+    tensor,
+    uniform,
+)
 from arrkernel.library.memory import allocate, points, store
-from arrkernel.library.numbers import convert, dtype_of
+from arrkernel.library.numbers import convert, distribute, dtype_of, element_of, number
+from arrkernel.library.python_numbers import as_python
 from arrkernel.library.sequences import item, length
-from arrkernel.library.values import Either, Tensor
+from arrkernel.library.values import Either, Method, Range, Shape, Tensor, is_number
 
 
 class _Body:
@@ -141,4 +152,76 @@ def _refuse_shared_results(
             raise CompileError("map's function writes outside itself and returns a view; copy it")
 
 
-FUNCTIONS: Functions = {combinators.map: map_rows}
+def _typed_by_first(ctx: Context, value: Any, is_first: Atom) -> Any:
+    """NumPy's own maps cast every result to the dtype of the first."""
+    if not isinstance(value, Either):
+        return value
+    claim = ctx.own_claim("the first result has the dtype")
+    for dtype in {dtype_of(one): None for _, one in value.choices}:
+        guess = ctx.guess(f"{claim} {dtype}")
+        if guess is not None:
+            break
+    holds = ctx.any_of(when for when, one in value.choices if dtype_of(one) == dtype)
+    ctx.require(ctx.b.op("or", ctx.b.op("not", is_first), holds), f"{claim} {dtype}", guess)
+    return distribute(ctx, lambda one: number(cast(element_of(ctx, one), dtype)), [value])
+
+
+def _over_indices(ctx: Context, shape: Shape, work: Callable[[list[Atom]], Any]) -> Any:
+    """Nested maps of `work(indices)` over a shape that is not empty."""
+    ctx.require(ctx.b.op("lt", 0, ir.product(shape)), "there is nothing to apply a function to")
+
+    def from_axis(ctx: Context, outer: list[Atom], *index: Any) -> Any:
+        at = [*outer, *[to_index(ctx, k) for k in index]]
+        if len(at) < len(shape):
+            rows = Range(ZERO, shape[len(at)], ONE, shape[len(at)])
+            return map_rows(ctx, Method("row", from_axis, at), rows)
+        value, is_first = work(at), ctx.b.op("eq", ir.total(at), 0)
+        if isinstance(value, tuple):
+            return tuple(_typed_by_first(ctx, part, is_first) for part in value)
+        return _typed_by_first(ctx, value, is_first)
+
+    return from_axis(ctx, [])
+
+
+def apply_along_axis(
+    ctx: Context, func1d: Any, axis: Any, arr: Any, *args: Any, **kwargs: Any
+) -> Any:
+    rows = views.moveaxis(ctx, arr, axis, -1)
+
+    def work(at: list[Atom]) -> Any:
+        row = views.derive(rows, rows.shape[-1:], [{len(at): ONE}], dict(enumerate(at)))
+        value = ctx.call(func1d, [row, *args], kwargs)
+        return list(value) if isinstance(value, tuple) else value
+
+    result, outer = tensor(ctx, _over_indices(ctx, rows.shape[:-1], work)), range(rows.ndim - 1)
+    place = axis_of(ctx, axis, rows.ndim)
+    return views.with_axes(
+        result, [*outer[:place], *range(len(outer), result.ndim), *outer[place:]]
+    )
+
+
+def vectorized(function: Any) -> Method:
+    """What `np.vectorize(function)` is, with no options. It passes Python's numbers."""
+
+    def call(ctx: Context, function: Any, *args: Any) -> Any:
+        arrays = [lazy(ctx, arg) for arg in args]
+        shape = broadcast_shapes(ctx, [array.shape for array in arrays])
+
+        def work(at: list[Atom]) -> Any:
+            items = [
+                as_python(ctx, number(stretched(ctx, array, shape).at(at))) for array in arrays
+            ]
+            value = ctx.call(function, items)
+            if not all(map(is_number, value if isinstance(value, tuple) else [value])):
+                raise CompileError("a vectorized function compiles if it returns numbers")
+            return value
+
+        results = _over_indices(ctx, shape, work)
+        if isinstance(results, tuple):
+            return tuple(tensor(ctx, result) for result in results)
+        return tensor(ctx, results)
+
+    return Method("vectorize", call, function)
+
+
+FUNCTIONS: Functions = {combinators.map: map_rows, np.apply_along_axis: apply_along_axis}

@@ -18,7 +18,7 @@ from arrkernel.library.arguments import describe, is_integer, to_index, unwrap
 from arrkernel.library.context import Context, Functions, WouldRaise
 from arrkernel.library.elements import Complex, Element, is_finite, is_inf, is_nan
 from arrkernel.library.numbers import choices_of, convert, distribute, dtype_of
-from arrkernel.library.python_numbers import python_number, unary
+from arrkernel.library.python_numbers import multiply, python_number, unary
 from arrkernel.library.values import COMPLEX128, is_number
 
 _OUT_OF_DOMAIN = "a math function's argument is out of its domain or range"
@@ -65,7 +65,9 @@ def _checked(formula: Callable[..., Element], dtype: np.dtype = FLOAT64) -> Call
 
 
 def _op(name: str) -> Callable[..., Term]:
-    return lambda x, *others: x.op(name, *others)
+    if name in ("arctan2", "copysign", "fmod", "hypot", "nextafter"):
+        return lambda x, y: x.op(name, y)
+    return lambda x: x.op(name)
 
 
 def to_int(rounding: str) -> Callable[..., Any]:
@@ -98,8 +100,8 @@ def _log(ctx: Context, x: Any, base: Any = None, /) -> Any:
     return python_number(top / bottom)
 
 
-def _hypot(*lengths: Term) -> Term:
-    return abs(functools.reduce(_op("hypot"), lengths))
+def _hypot(first: Term, *others: Term) -> Term:
+    return functools.reduce(_op("hypot"), others, abs(first))
 
 
 def _on_ints(formula: Callable[[Term, Term], Term]) -> Callable[..., Any]:
@@ -134,6 +136,14 @@ def _factorial(ctx: Context, value: Any, /) -> Any:
     ctx.require(((n >= 0) & (n <= 20)).atom, "a factorial is undefined or passes 64 bits")
     step = lambda k, product: [ctx.b.op("mul", product, k + 1)]
     return python_number(n.like(ctx.b.loop(n.op("max", 0).atom, [n.like(1).atom], step)[0]))
+
+
+def _comb(ctx: Context, total: Any, chosen: Any, /) -> Any:
+    n, k = _int(ctx, total), _int(ctx, chosen)
+    ctx.require(((n >= 0) & (k >= 0)).atom, _OUT_OF_DOMAIN)
+    ways = lambda j, so_far: [multiply(ctx, n.like(so_far), n - j).op("quot", j + 1).atom]
+    trips = k.op("min", n - k).op("max", 0).atom
+    return python_number(n.like(ctx.b.loop(trips, [(k <= n).cast(INT64).atom], ways)[0]))
 
 
 def _ldexp(ctx: Context, x: Any, exponent: Any, /) -> Any:
@@ -207,6 +217,7 @@ FUNCTIONS: Functions = {
     math.gcd: _on_ints(real_formulas.gcd),
     math.lcm: _lcm,
     math.isqrt: _isqrt,
+    math.comb: _comb,
     math.factorial: _factorial,
     cmath.phase: _total(_phase, COMPLEX128),
     cmath.polar: _total(lambda z: (abs(z), _phase(z)), COMPLEX128),

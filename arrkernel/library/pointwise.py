@@ -12,8 +12,8 @@ import numpy as np
 from arrkernel import ir
 from arrkernel.errors import CompileError
 from arrkernel.ir import BOOL, FLOAT64, INT64, Term
-from arrkernel.library import indexing, reductions, views
-from arrkernel.library.arguments import MISSING, fixed_int, flag, one_of, shape_of
+from arrkernel.library import creation, indexing, reductions, views
+from arrkernel.library.arguments import MISSING, fixed_int, flag, one_of, shape_of, size_of
 from arrkernel.library.context import Context, Functions, WouldRaise
 from arrkernel.library.elements import (
     Complex,
@@ -28,10 +28,13 @@ from arrkernel.library.elements import (
 from arrkernel.library.lazy import (
     Lazy,
     assign,
+    copy,
+    counting,
     deliver,
     finish,
     lazy,
     materialise,
+    require_same_shape,
     tensor,
     zipped,
 )
@@ -41,6 +44,8 @@ from arrkernel.library.selection import elementwise
 from arrkernel.library.statistics import inexact
 from arrkernel.library.ufuncs import CASTINGS, apply, call_ufunc, mask_argument, promoted
 from arrkernel.library.values import PYTHON_NUMBERS, Tensor, is_number, real_dtype, type_of
+
+_MOST_CANDIDATES = 64
 
 
 def where(ctx: Context, condition: Any, x: Any = MISSING, y: Any = MISSING, /) -> Any:
@@ -81,17 +86,18 @@ def _reachable(ctx: Context, bound: Any, dtype: np.dtype, is_low: bool) -> Any:
 def clip(
     ctx: Context,
     a: Any,
-    a_min: Any = None,
-    a_max: Any = None,
+    a_min: Any = MISSING,
+    a_max: Any = MISSING,
     out: Any = None,
     *,
     min: Any = None,
     max: Any = None,
 ) -> Any:
-    bounds = {
-        np.maximum: min if a_min is None else a_min,
-        np.minimum: max if a_max is None else a_max,
-    }
+    if a_min is MISSING and a_max is MISSING:
+        a_min, a_max = min, max
+    elif a_min is MISSING or a_max is MISSING or min is not None or max is not None:
+        raise WouldRaise("np.clip needs `a_min` and `a_max`, or else `min` or `max`")
+    bounds = {np.maximum: a_min, np.minimum: a_max}
     given = {ufunc: bound for ufunc, bound in bounds.items() if bound is not None}
 
     def compute(array: Any, *limits: Any) -> Lazy:
@@ -153,12 +159,17 @@ def _all_true(ctx: Context, flags: Lazy) -> Any:
     return number(element_of(ctx, reductions.all_(ctx, flags)), bool)
 
 
-def array_equal(ctx: Context, a1: Any, a2: Any) -> Any:
+def array_equal(ctx: Context, a1: Any, a2: Any, equal_nan: Any = False) -> Any:
     left, right = lazy(ctx, a1), lazy(ctx, a2)
     same = [ctx.b.op("eq", size, other) for size, other in zip(left.shape, right.shape)]
     if left.ndim != right.ndim or not all(ctx.decide(one, "two shapes are equal") for one in same):
         return False
-    return _all_true(ctx, apply(ctx, np.equal, left, right))
+    matches = apply(ctx, np.equal, left, right)
+    if flag(ctx, equal_nan, "equal_nan"):
+        matches = zipped(
+            ctx, lambda same, x, y: same | is_nan(x) & is_nan(y), BOOL, matches, left, right
+        )
+    return _all_true(ctx, matches)
 
 
 def nan_to_num(
@@ -282,6 +293,68 @@ def ravel_multi_index(ctx: Context, multi_index: Any, dims: Any) -> Any:
     return finish(ctx, zipped(ctx, formula, INT64, *arrays))
 
 
+def choose(ctx: Context, a: Any, choices: Any) -> Any:
+    if not isinstance(choices, (list, tuple)) or not choices:
+        raise CompileError("np.choose compiles for a list of choices")
+    options = promoted(ctx, *choices)
+
+    def formula(k: Term, result: Element, *others: Element) -> Element:
+        ctx.require(((k >= 0) & (k < len(options))).atom, "a choice is out of range")
+        for position, other in enumerate(others, 1):
+            result = select(k.eq(position), other, result)
+        return result
+
+    keys = indexing.integer_array(ctx, a).astype(INT64)
+    return finish(ctx, zipped(ctx, formula, options[0].dtype, keys, *options))
+
+
+def piecewise(ctx: Context, x: Any, condlist: Any, funclist: Any) -> Tensor:
+    x = tensor(ctx, x)
+    if not (x.ndim and isinstance(condlist, (list, tuple)) and isinstance(funclist, (list, tuple))):
+        raise CompileError("np.piecewise compiles for an array and two lists")
+    masks = [tensor(ctx, lazy(ctx, flags, BOOL)) for flags in condlist]
+    if len(funclist) == len(masks) + 1:
+        masks.append(call_ufunc(np.invert, ctx, reductions.any_(ctx, masks, 0)))
+    if len(funclist) != len(masks):
+        raise WouldRaise("np.piecewise needs a function for each condition")
+    result = creation.full_like(ctx, x, 0)
+    for mask, piece in zip(masks, funclist):
+        value = piece if is_number(piece) else ctx.call(piece, [indexing.getitem(ctx, x, mask)])
+        indexing.setitem(ctx, result, mask, value)
+    return result
+
+
+def putmask(ctx: Context, a: Any, /, mask: Any, values: Any) -> None:
+    if not isinstance(a, Tensor):
+        raise WouldRaise("np.putmask needs an array")
+    flags, source = lazy(ctx, mask, BOOL), lazy(ctx, values)
+    for given in (flags, source) if source.ndim else (flags,):
+        require_same_shape(ctx, given.shape, a.shape, "np.putmask's operands differ in shape")
+    copyto(ctx, a, values, "same_kind" if is_number(values) else "safe", tensor(ctx, flags))
+
+
+def isin(ctx: Context, element: Any, test_elements: Any, *, invert: Any = False) -> Tensor:
+    """Each element is compared with every candidate, so there must be few of those."""
+    values, candidates = lazy(ctx, element), views.flattened(tensor(ctx, test_elements))
+    if not ctx.speculate(ctx.b.op("le", candidates.size, _MOST_CANDIDATES), "isin has few values"):
+        raise CompileError(f"np.isin compiles for up to {_MOST_CANDIDATES} test elements")
+    matches = apply(ctx, np.equal, values.with_axes([*range(values.ndim), None]), candidates)
+    found = lazy(ctx, reductions.any_(ctx, matches, -1))
+    return materialise(ctx, found.map(operator.invert) if flag(ctx, invert, "invert") else found)
+
+
+def vander(ctx: Context, x: Any, N: Any = None, increasing: Any = False) -> Tensor:
+    column = lazy(ctx, x)
+    if column.ndim != 1:
+        raise WouldRaise("np.vander needs a vector")
+    column = column.astype(np.promote_types(column.dtype, int)).with_axes([0, None])
+    shape = column.shape[0], column.shape[0] if N is None else size_of(ctx, N)
+    factor = lambda k, value: select(k.eq(0), value.like(1), value)
+    factors = zipped(ctx, factor, column.dtype, counting(ctx, shape[1]), column)
+    powers = reductions.accumulate(np.multiply, ctx, factors, 1)
+    return powers if flag(ctx, increasing, "increasing") else copy(ctx, views.flip(ctx, powers, 1))
+
+
 FUNCTIONS: Functions = {
     np.where: where,
     np.select: select_first,
@@ -305,4 +378,9 @@ FUNCTIONS: Functions = {
     np.copyto: copyto,
     np.unravel_index: unravel_index,
     np.ravel_multi_index: ravel_multi_index,
+    np.choose: choose,
+    np.piecewise: piecewise,
+    np.putmask: putmask,
+    np.isin: isin,
+    np.vander: vander,
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 import string
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from arrkernel.errors import CompileError
-from arrkernel.ir import BOOL, ONE, ZERO, Atom
+from arrkernel.ir import BOOL, ONE, Atom, Const
 from arrkernel.library import views
 from arrkernel.library.arguments import (
     as_dtype,
@@ -116,6 +117,8 @@ def _summed_over(ctx: Context, left: Lazy, right: Lazy, ours: Labels, theirs: La
 
 def dot(ctx: Context, a: Any, b: Any, out: Any = None) -> Any:
     left, right = lazy(ctx, a), lazy(ctx, b)
+    if isinstance(out, Tensor) and not views.is_contiguous(ctx, out):
+        raise WouldRaise("np.dot needs a contiguous `out`")
     if not (left.ndim and right.ndim):
         return deliver(ctx, apply(ctx, np.multiply, left, right), out)
     return deliver(
@@ -188,20 +191,49 @@ def cross(
 ) -> Tensor:
     axisa, axisb, axisc = (axisa, axisb, axisc) if axis is None else (axis,) * 3
     left, right = views.moveaxis(ctx, a, axisa, -1), views.moveaxis(ctx, b, axisb, -1)
-    for length in (left.shape[-1], right.shape[-1]):
-        if not ctx.speculate(ctx.b.op("eq", length, 3), "a cross product is of three elements"):
-            raise CompileError("np.cross compiles for vectors of three elements")
+    lengths = [_cross_length(ctx, vectors.shape[-1]) for vectors in (left, right)]
     dtype = supported(np.result_type(left.dtype, right.dtype))
     if dtype == BOOL:
         raise WouldRaise("booleans cannot be subtracted")
-    shape = (*broadcast_shapes(ctx, [left.shape[:-1], right.shape[:-1]]), ONE * 3)
-    sources = [stretched(ctx, lazy(ctx, x, dtype), shape) for x in (left, right)]
-    result = allocate(ctx.b, dtype, shape)
-    with points(ctx.b, shape[:-1]) as at:
-        u, v = ([source.at([*at, ZERO + k]) for k in range(3)] for source in sources)
-        for k in range(3):
-            store(ctx.b, result, [*at, ZERO + k], u[k - 2] * v[k - 1] - u[k - 1] * v[k - 2])
-    return result if axisc == -1 else views.moveaxis(ctx, result, -1, axisc)
+    shape = broadcast_shapes(ctx, [left.shape[:-1], right.shape[:-1]])
+
+    def components(vectors: Tensor, length: int, at: Indices) -> list[Element]:
+        rows = [
+            lazy(ctx, views.take_row(vectors, Const(k), vectors.ndim - 1), dtype)
+            for k in range(length)
+        ]
+        return [*[stretched(ctx, row, shape).at(at) for row in rows], constant(ctx.b, 0, dtype)][:3]
+
+    is_planar = lengths == [2, 2]
+    result = allocate(ctx.b, dtype, shape if is_planar else (*shape, Const(3)))
+    with points(ctx.b, shape) as at:
+        u, v = components(left, lengths[0], at), components(right, lengths[1], at)
+        for k in [2] if is_planar else range(3):
+            place = at if is_planar else [*at, Const(k)]
+            store(ctx.b, result, place, u[k - 2] * v[k - 1] - u[k - 1] * v[k - 2])
+    return result if is_planar or axisc == -1 else views.moveaxis(ctx, result, -1, axisc)
+
+
+def _cross_length(ctx: Context, size: Atom) -> int:
+    length = 3 if ctx.decide(ctx.b.op("eq", size, 3), "a vector has three elements") else 2
+    ctx.require(ctx.b.op("eq", size, length), "a cross product needs two or three elements")
+    return length
+
+
+def multi_dot(ctx: Context, arrays: Any) -> Any:
+    if not isinstance(arrays, (list, tuple)) or not 2 <= len(arrays) <= 32:
+        raise CompileError("multi_dot compiles for a list of 2 to 32 arrays")
+    factors: list[tuple[Lazy, Labels]] = []
+    for k, array in enumerate(lazy(ctx, one) for one in arrays):
+        is_end_vector = array.ndim == 1 and k in (0, len(arrays) - 1)
+        if array.ndim != 2 and not is_end_vector:
+            raise WouldRaise("multi_dot needs matrices")
+        factors.append((array, [max(k, 1)] if is_end_vector else [k, k + 1]))
+    for (x, _), (y, _) in itertools.pairwise(factors):
+        require_same_shape(ctx, x.shape[-1:], y.shape[:1], _MISMATCH)
+    kept = [end for end in (0, len(arrays)) if any(end in labels for _, labels in factors)]
+    _pairwise(ctx, factors, kept)
+    return finish(ctx, contract(ctx, factors, kept))
 
 
 def matrix_power(ctx: Context, a: Any, n: Any) -> Any:
@@ -299,8 +331,14 @@ FUNCTIONS: Functions = {
     np.outer: outer,
     np.tensordot: tensordot,
     np.kron: kron,
+    np.linalg.multi_dot: multi_dot,
     np.trace: trace,
     np.cross: cross,
     np.einsum: einsum,
     np.linalg.matrix_power: matrix_power,
 }
+if hasattr(np, "matvec"):  # Since NumPy 2.2.
+    FUNCTIONS[np.matvec] = lambda ctx, x1, x2, /: finish(ctx, _batched(ctx, x1, x2, "ik", "k"))
+    FUNCTIONS[np.vecmat] = lambda ctx, x1, x2, /: finish(
+        ctx, _batched(ctx, x1, x2, "k", "kj", True)
+    )

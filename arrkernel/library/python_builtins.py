@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from arrkernel.errors import CompileError
-from arrkernel.ir import FLOAT64, INT64, ZERO, Term
-from arrkernel.library import pointwise, python_numbers, reductions
+from arrkernel.ir import FLOAT64, INT64, ZERO, Atom, Term
+from arrkernel.library import math_module, pointwise, python_numbers, reductions
 from arrkernel.library.arguments import MISSING, describe, fixed_int
 from arrkernel.library.context import Context, Functions, WouldRaise
 from arrkernel.library.elements import Complex, is_finite, is_nan
@@ -30,7 +30,7 @@ from arrkernel.library.numbers import (
 )
 from arrkernel.library.operators import binary, truth
 from arrkernel.library.python_numbers import python_number
-from arrkernel.library.sequences import Flat, unpack
+from arrkernel.library.sequences import Flat, length, unpack
 from arrkernel.library.ufuncs import promoted
 from arrkernel.library.values import (
     COMPLEX128,
@@ -47,29 +47,43 @@ def _array_to_fold(value: Any) -> Tensor | None:
     return value if isinstance(value, Tensor) and value.ndim else None
 
 
-def _better_of(ctx: Context, best: Any, other: Any, is_max: bool) -> Any:
-    """The first wins a tie, and any comparison with NaN."""
+def _better_of(ctx: Context, best: Any, other: Any, is_max: bool) -> tuple[Atom, Any]:
+    """Whether the other is better, and the better. The first wins ties, and against NaN."""
     if not (is_number(best) and is_number(other)):
-        raise CompileError("min and max compile for numbers; use np.minimum or np.maximum")
+        raise CompileError("the `key` of min and max must give numbers")
     is_better = truth(ctx, binary(operator.gt if is_max else operator.lt, ctx, other, best))
     chosen = choose(ctx, is_better, other, best)
     dtypes = {dtype_of(one) for value in (best, other) for _, one in choices_of(value)}
     if len(dtypes) > 1 or dtypes.pop().kind not in "iu":
-        return chosen
+        return is_better, chosen
     extreme = element_of(ctx, best).op("max" if is_max else "min", element_of(ctx, other))
-    return either(ctx, [(when, number(extreme, type_of(one))) for when, one in choices_of(chosen)])
+    return is_better, either(
+        ctx, [(when, number(extreme, type_of(one))) for when, one in choices_of(chosen)]
+    )
 
 
 def _extreme(is_max: bool) -> Callable[..., Any]:
-    def function(ctx: Context, /, *args: Any) -> Any:
-        array = _array_to_fold(args[0]) if len(args) == 1 else None
+    def function(ctx: Context, /, *args: Any, key: Any = None, default: Any = MISSING) -> Any:
+        if default is not MISSING:
+            if len(args) != 1:
+                raise WouldRaise("`default` needs one iterable")
+            if ctx.decide(ctx.b.op("eq", length(ctx, args[0]), 0), "there are no values", False):
+                return default
+        array = _array_to_fold(args[0]) if len(args) == 1 and key is None else None
         if array is not None and array.ndim == 1 and array.dtype.kind != "c":
             found = element_of(ctx, reductions.reduce(np.fmax if is_max else np.fmin, ctx, array))
             first = lazy(ctx, array).at([ZERO]) if array.dtype.kind == "f" else found
             return number(is_nan(first).select(first, found))
         if not (items := unpack(ctx, args[0]) if len(args) == 1 else args):
             raise WouldRaise("min and max need at least one value")
-        return functools.reduce(lambda best, other: _better_of(ctx, best, other, is_max), items)
+        if not all(map(is_number, items)):
+            raise CompileError("min and max compile for numbers; use np.minimum or np.maximum")
+        scores = items if key is None else [ctx.call(key, [one]) for one in items]
+        best, best_score = items[0], scores[0]
+        for other, score in zip(items[1:], scores[1:]):
+            is_better, best_score = _better_of(ctx, best_score, score, is_max)
+            best = best_score if key is None else choose(ctx, is_better, other, best)
+        return best
 
     return function
 
@@ -147,6 +161,13 @@ def _complex(ctx: Context, real: Any = 0, imag: Any = MISSING) -> Any:
     return python_number(Complex(as_element(ctx, real), as_element(ctx, imag)))
 
 
+def _distance(ctx: Context, p: Any, q: Any, /) -> Any:
+    first = unpack(ctx, p)
+    pairs = zip(first, unpack(ctx, q, len(first)))
+    gaps = [python_number(as_element(ctx, x) - as_element(ctx, y)) for x, y in pairs]
+    return math_module.FUNCTIONS[math.hypot](ctx, *gaps)
+
+
 FUNCTIONS: Functions = {
     bool: lambda ctx, value=False, /: scalar(bool, [truth(ctx, value)]),
     int: to_int("trunc"),
@@ -160,4 +181,5 @@ FUNCTIONS: Functions = {
     round: _round,
     pow: _pow,
     math.prod: _product,
+    math.dist: _distance,
 }

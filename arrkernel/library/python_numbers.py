@@ -19,7 +19,7 @@ from arrkernel.ir.values import multiply_intervals
 from arrkernel.library import complex_formulas, real_formulas
 from arrkernel.library.context import Context, Functions, WouldRaise
 from arrkernel.library.elements import Complex, Element, is_finite, is_inf, known
-from arrkernel.library.numbers import convert, number
+from arrkernel.library.numbers import convert, dtype_of, number
 from arrkernel.library.values import PYTHON_NUMBERS, type_of
 
 COMPARISONS = {getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")}
@@ -33,6 +33,12 @@ _TYPES = {dtype: kind for kind, dtype in PYTHON_NUMBERS.items()}
 
 def python_number(value: Element) -> Any:
     return number(value, _TYPES[value.dtype])
+
+
+def as_python(ctx: Context, value: Any) -> Any:
+    """`value.item()`, of a NumPy scalar."""
+    kind = {"b": bool, "f": float, "c": complex}.get(dtype_of(value).kind, int)
+    return python_number(convert(ctx, value, PYTHON_NUMBERS[kind]))
 
 
 def binary(ctx: Context, function: Callable[..., Any], left: Any, right: Any) -> Any:

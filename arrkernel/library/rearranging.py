@@ -1,8 +1,7 @@
-"""Functions that copy elements to new places: joining, splitting, padding and repeating."""
+"""Rolling, repeating and padding, where each element of the result says where it comes from."""
 
 from __future__ import annotations
 
-import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,27 +10,24 @@ import numpy as np
 
 from arrkernel import ir
 from arrkernel.errors import CompileError
-from arrkernel.ir import INT64, ONE, ZERO, Atom, Const, Term
+from arrkernel.ir import INT64, ONE, Atom, Term
 from arrkernel.library import indexing, reductions, views
 from arrkernel.library.arguments import (
-    as_dtype,
+    axes_of,
     axis_of,
-    describe,
     fixed_int,
-    fixed_size,
     integers,
-    is_integer,
     non_negative,
     one_of,
     several,
     shape_of,
     size_of,
-    supported,
     to_index,
 )
 from arrkernel.library.context import Context, Functions, WouldRaise
-from arrkernel.library.creation import banded, full
-from arrkernel.library.elements import Element, cast, constant, known, select
+from arrkernel.library.creation import full
+from arrkernel.library.elements import Element, constant, known, select
+from arrkernel.library.grids import banded
 from arrkernel.library.lazy import (
     Lazy,
     assign,
@@ -39,145 +35,17 @@ from arrkernel.library.lazy import (
     counting,
     lazy,
     materialise,
-    memory_order,
     require_same_shape,
     tensor,
     zipped,
 )
 from arrkernel.library.memory import Indices, allocate, load, points, replaced, store
-from arrkernel.library.numbers import convert, number
-from arrkernel.library.positions import position
+from arrkernel.library.numbers import convert
 from arrkernel.library.real_formulas import floor_divmod
-from arrkernel.library.ufuncs import promoted
 from arrkernel.library.values import Tensor, is_number, python_int
 
-_MOST_PIECES = 256
 
-# Joining
-
-
-def _pieces(ctx: Context, arrays: Any) -> list[Tensor]:
-    if isinstance(arrays, Tensor) and arrays.ndim:
-        count = fixed_size(ctx, arrays.shape[0], "the number of arrays to join")
-        arrays = [views.take_row(arrays, Const(k)) for k in range(min(count, _MOST_PIECES + 1))]
-    if not isinstance(arrays, (list, tuple)):
-        raise CompileError(f"arrays are joined from a list or a tuple, not a {describe(arrays)}")
-    if len(arrays) > _MOST_PIECES:
-        raise CompileError(f"joining over {_MOST_PIECES} arrays does not compile")
-    if not arrays:
-        raise WouldRaise("there are no arrays to join")
-    return [tensor(ctx, array) for array in arrays]
-
-
-def concatenate(ctx: Context, arrays: Any, /, axis: Any = 0, *, dtype: Any = None) -> Tensor:
-    """Pieces of one shape are written by one sweep."""
-    pieces = _pieces(ctx, arrays)
-    if axis is None:
-        pieces, axis = [views.flattened(piece) for piece in pieces], 0
-    first, axis = pieces[0], axis_of(ctx, axis, pieces[0].ndim)
-    dtype = as_dtype(dtype, supported(np.result_type(*[piece.dtype for piece in pieces])))
-    others = lambda piece: piece.shape[:axis] + piece.shape[axis + 1 :]
-    by_length: dict[Atom, list[tuple[Atom, Tensor]]] = {}
-    end: Atom = ZERO
-    for piece in pieces:
-        if piece.ndim != first.ndim or not np.can_cast(piece.dtype, dtype, "same_kind"):
-            raise WouldRaise("the arrays to join differ in rank, or cannot be cast")
-        require_same_shape(ctx, others(piece), others(first), "the arrays to join differ in shape")
-        by_length.setdefault(piece.shape[axis], []).append((end, piece))
-        end += piece.shape[axis]
-    layouts = [layout for piece in pieces for layout in lazy(ctx, piece).layouts]
-    order = memory_order(first.ndim, layouts)
-    result = allocate(ctx.b, dtype, replaced(first.shape, [axis], [end]), order)
-    for length, group in by_length.items():
-        with points(ctx.b, replaced(first.shape, [axis], [length]), order) as at:
-            for start, piece in group:
-                value = cast(load(ctx.b, piece, at), dtype)
-                store(ctx.b, result, replaced(at, [axis], [start + at[axis]]), value)
-    return result
-
-
-def stack(ctx: Context, arrays: Any, axis: Any = 0, *, dtype: Any = None) -> Tensor:
-    pieces = [views.expand_dims(ctx, piece, axis) for piece in _pieces(ctx, arrays)]
-    return concatenate(ctx, pieces, axis, dtype=dtype)
-
-
-def _stack_along(axis: int, ndim: int) -> Callable[..., Tensor]:
-    def function(ctx: Context, tup: Any, *, dtype: Any = None) -> Tensor:
-        pieces = [views.at_least(ndim)(ctx, piece) for piece in _pieces(ctx, tup)]
-        return concatenate(ctx, pieces, min(axis, pieces[0].ndim - 1), dtype=dtype)
-
-    return function
-
-
-def column_stack(ctx: Context, tup: Any) -> Tensor:
-    column = lambda a: views.with_axes(a, [0 if a.ndim else None, None]) if a.ndim < 2 else a
-    return concatenate(ctx, [column(piece) for piece in _pieces(ctx, tup)], 1)
-
-
-def append(ctx: Context, arr: Any, values: Any, axis: Any = None) -> Tensor:
-    return concatenate(ctx, [arr, values], axis)
-
-
-def join_items(ctx: Context, key: Any, as_columns: bool) -> Tensor:
-    """`np.c_[key]` if as columns, and else `np.r_[key]`. Python numbers are weak here."""
-    items = key if isinstance(key, tuple) else (key,)
-    if any(isinstance(item, (slice, str)) for item in items):
-        raise CompileError("np.r_ and np.c_ compile for arrays and numbers; use np.arange")
-    arrays = [tensor(ctx, item) for item in promoted(ctx, *items)]
-    return column_stack(ctx, arrays) if as_columns else _stack_along(0, 1)(ctx, arrays)
-
-
-def _splitter(is_even: bool, default_axis: int = 0) -> Callable[..., list[Tensor]]:
-    def split(ctx: Context, ary: Any, indices_or_sections: Any, axis: Any = None) -> list[Tensor]:
-        a = tensor(ctx, ary)
-        axis = axis_of(ctx, min(default_axis, a.ndim - 1) if axis is None else axis, a.ndim)
-        if not is_number(indices_or_sections):
-            cuts = [None, *map(python_int, integers(ctx, indices_or_sections)), None]
-            keys = [(*[slice(None)] * axis, slice(*ends)) for ends in itertools.pairwise(cuts)]
-            return [indexing.getitem(ctx, a, key) for key in keys]
-        count = fixed_int(ctx, indices_or_sections, "the number of pieces")
-        if not 0 < count <= _MOST_PIECES:
-            raise CompileError(f"an array can be split into 1 to {_MOST_PIECES} pieces")
-        each, extra = ctx.b.divmod(a.shape[axis], Const(count))
-        if is_even:
-            ctx.require(ctx.b.op("eq", extra, 0), "the array does not split evenly")
-        ends = [each * k + (0 if is_even else ctx.b.op("min", extra, k)) for k in range(count + 1)]
-        return [
-            views.narrow(a, axis, start, end - start) for start, end in itertools.pairwise(ends)
-        ]
-
-    return split
-
-
-def delete(ctx: Context, arr: Any, obj: Any, axis: Any = None) -> Any:
-    a, axis = indexing.flat_or_along(ctx, arr, axis)
-    if not is_integer(obj):
-        keep = full(ctx, python_int(a.shape[axis]), True)
-        indexing.setitem(ctx, keep, obj, False)
-        return indexing.compress(ctx, keep, a, axis)
-    gone = position(ctx, obj, a.shape[axis])
-    skip = lambda k: (k + (k >= gone).cast(INT64)).atom
-    return materialise(ctx, _along(ctx, lazy(ctx, a), axis, a.shape[axis] - 1, skip))
-
-
-def insert(ctx: Context, arr: Any, obj: Any, values: Any, axis: Any = None) -> Tensor:
-    a, axis = indexing.flat_or_along(ctx, arr, axis)
-    new = lazy(ctx, values, a.dtype)
-    if not is_integer(obj) or new.ndim >= max(a.ndim, 2):
-        raise CompileError("np.insert compiles for one position, and one row or number")
-    at = Term(ctx.b, to_index(ctx, obj))
-    cut = position(ctx, number((at < 0).select(at - 1, at)), a.shape[axis] + 1)
-    if a.ndim > 1 or not new.ndim:
-        new = broadcast_to(ctx, new, a.shape[:axis] + a.shape[axis + 1 :])
-        new = new.with_axes([*range(axis), None, *range(axis, new.ndim)])
-    ends = views.narrow(a, axis, ZERO, cut), views.narrow(a, axis, cut, a.shape[axis] - cut)
-    return concatenate(ctx, [ends[0], new, ends[1]], axis)
-
-
-# Repeating, rolling and padding: each element of the result says where it comes from.
-
-
-def _along(ctx: Context, a: Lazy, axis: int, size: Atom, source: Callable[[Term], Atom]) -> Lazy:
+def along(ctx: Context, a: Lazy, axis: int, size: Atom, source: Callable[[Term], Atom]) -> Lazy:
     where = lambda at: replaced(at, [axis], [source(Term(ctx.b, at[axis]))])
     return a.gathered(replaced(a.shape, [axis], [size]), where)
 
@@ -200,7 +68,7 @@ def _rolled(ctx: Context, a: Lazy, axis: int, shift: Term) -> Lazy:
     size = a.shape[axis]
     if not known((shift >= -size) & (shift <= size)):
         shift = floor_divmod(shift, shift.like(size).op("max", 1))[1]
-    return _along(ctx, a, axis, size, lambda k: _wrap_once(k - shift, size))
+    return along(ctx, a, axis, size, lambda k: _wrap_once(k - shift, size))
 
 
 def _wrap_once(k: Term, size: Atom) -> Atom:
@@ -247,7 +115,7 @@ def repeat(ctx: Context, a: Any, repeats: Any, axis: Any = None) -> Tensor:
 def resize(ctx: Context, a: Any, new_shape: Any) -> Tensor:
     flat, shape = lazy(ctx, views.flattened(tensor(ctx, a))), shape_of(ctx, new_shape)
     ctx.require(ctx.b.op("lt", 0, flat.size), "np.resize of an empty array")
-    cycled = _along(ctx, flat, 0, ir.product(shape), lambda k: k.op("rem", flat.size).atom)
+    cycled = along(ctx, flat, 0, ir.product(shape), lambda k: k.op("rem", flat.size).atom)
     return views.reshaped(ctx, materialise(ctx, cycled), shape)
 
 
@@ -283,6 +151,8 @@ def pad(ctx: Context, array: Any, pad_width: Any, mode: Any = "constant", **opti
     if not all(is_number(fill) for pair in fills for fill in pair):
         raise CompileError("np.pad compiles with numbers as `constant_values`")
     order = a.order if a.order == sorted(a.order, reverse=True) else range(a.ndim)
+    if isinstance(pad_width, Tensor) and pad_width.ndim == 1:
+        pad_width = [python_int(width) for width in integers(ctx, pad_width)]
     for axis, pair in enumerate(_pairs(pad_width, a.ndim)):
         widths = [size_of(ctx, width) for width in pair]
         a = _pad_axis(ctx, a, axis, widths, mode, [convert(ctx, x, a.dtype) for x in fills[axis]])
@@ -294,7 +164,7 @@ def _pad_axis(
 ) -> Lazy:
     size = a.shape[axis]
     source = lambda k: _padded_position(ctx, k - widths[0], size, widths, mode)
-    padded = _along(ctx, a, axis, size + ir.total(widths), source)
+    padded = along(ctx, a, axis, size + ir.total(widths), source)
 
     def filled(at: Indices) -> Element:
         k = Term(ctx.b, at[axis] - widths[0])
@@ -346,20 +216,33 @@ def diag_indices(ctx: Context, n: Any, ndim: Any = 2) -> tuple[Tensor, ...]:
     return (materialise(ctx, counting(ctx, size_of(ctx, n))),) * fixed_int(ctx, ndim, "`ndim`")
 
 
+def _indices_from(function: Callable[..., Any], is_square: bool) -> Callable[..., Any]:
+    def from_matrix(ctx: Context, arr: Any, *args: Any, **options: Any) -> Any:
+        shape = lazy(ctx, arr).shape
+        if len(shape) != 2:
+            raise CompileError("the indices of a diagonal or a triangle compile for a matrix")
+        if is_square:
+            require_same_shape(ctx, shape[:1], shape[1:], "the matrix is not square")
+        else:
+            options["m"] = python_int(shape[1])
+        return function(ctx, python_int(shape[0]), *args, **options)
+
+    return from_matrix
+
+
+def _centring(sign: int) -> Callable[..., Tensor]:
+    """`fftshift` and its inverse."""
+
+    def function(ctx: Context, x: Any, axes: Any = None) -> Tensor:
+        a = lazy(ctx, x)
+        for axis in axes_of(ctx, axes, a.ndim):
+            a = _rolled(ctx, a, axis, Term(ctx.b, a.shape[axis]).op("quot", 2) * sign)
+        return materialise(ctx, a)
+
+    return function
+
+
 FUNCTIONS: Functions = {
-    np.concatenate: concatenate,
-    np.stack: stack,
-    np.vstack: _stack_along(0, 2),
-    np.hstack: _stack_along(1, 1),
-    np.dstack: _stack_along(2, 3),
-    np.column_stack: column_stack,
-    np.append: append,
-    np.insert: insert,
-    np.delete: delete,
-    np.split: _splitter(is_even=True),
-    np.array_split: _splitter(is_even=False),
-    np.hsplit: _splitter(is_even=True, default_axis=1),
-    np.vsplit: _splitter(is_even=True),
     np.roll: roll,
     np.tile: tile,
     np.repeat: repeat,
@@ -372,4 +255,9 @@ FUNCTIONS: Functions = {
     np.tril: _triangle(operator.le),
     np.triu_indices: _triangle_indices(operator.ge),
     np.tril_indices: _triangle_indices(operator.le),
+    np.diag_indices_from: _indices_from(diag_indices, is_square=True),
+    np.triu_indices_from: _indices_from(_triangle_indices(operator.ge), is_square=False),
+    np.tril_indices_from: _indices_from(_triangle_indices(operator.le), is_square=False),
+    np.fft.fftshift: _centring(1),
+    np.fft.ifftshift: _centring(-1),
 }

@@ -111,7 +111,7 @@ def reduce(
     return over.result(over.require_elements(folded, _EMPTY) if start is None else folded, out)
 
 
-def _with_dtype(ufunc: np.ufunc) -> Callable[..., Any]:
+def with_dtype(ufunc: np.ufunc) -> Callable[..., Any]:
     def function(ctx: Context, a: Any, axis: Any = None, *args: Any, **options: Any) -> Any:
         return reduce(ufunc, ctx, a, axis, *args, **options)
 
@@ -125,7 +125,7 @@ def _without_dtype(ufunc: np.ufunc) -> Callable[..., Any]:
     return function
 
 
-total, largest, smallest = _with_dtype(np.add), *map(_without_dtype, (np.maximum, np.minimum))
+total, largest, smallest = with_dtype(np.add), *map(_without_dtype, (np.maximum, np.minimum))
 any_, all_ = _without_dtype(np.logical_or), _without_dtype(np.logical_and)
 
 
@@ -254,7 +254,7 @@ def _skipping_nan(ufunc: np.ufunc) -> Callable[..., Any]:
 
 FUNCTIONS: Functions = {
     np.sum: total,
-    np.prod: _with_dtype(np.multiply),
+    np.prod: with_dtype(np.multiply),
     np.max: largest,
     np.amax: largest,
     np.min: smallest,

@@ -11,7 +11,7 @@ import numpy as np
 
 from arrkernel.errors import CompileError
 from arrkernel.ir import Atom, Const
-from arrkernel.library import creation, indexing, rearranging, views
+from arrkernel.library import creation, grids, indexing, joining, views
 from arrkernel.library.arguments import describe, fixed, fixed_size, is_integer, to_index
 from arrkernel.library.context import Context, Functions, WouldRaise
 from arrkernel.library.lazy import lazy
@@ -93,10 +93,10 @@ def unpack(ctx: Context, value: Any, count: int | None = None) -> list[Any]:
 
 
 _INDEX_TRICKS = {
-    id(np.mgrid): lambda ctx, key: creation.grid(ctx, key, sparse=False),
-    id(np.ogrid): lambda ctx, key: creation.grid(ctx, key, sparse=True),
-    id(np.r_): lambda ctx, key: rearranging.join_items(ctx, key, as_columns=False),
-    id(np.c_): lambda ctx, key: rearranging.join_items(ctx, key, as_columns=True),
+    id(np.mgrid): lambda ctx, key: grids.grid(ctx, key, sparse=False),
+    id(np.ogrid): lambda ctx, key: grids.grid(ctx, key, sparse=True),
+    id(np.r_): lambda ctx, key: joining.join_items(ctx, key, as_columns=False),
+    id(np.c_): lambda ctx, key: joining.join_items(ctx, key, as_columns=True),
     id(np.s_): lambda ctx, key: key,
 }
 

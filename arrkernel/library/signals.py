@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,7 @@ from arrkernel.library.arguments import (
 from arrkernel.library.context import Context, Functions, WouldRaise
 from arrkernel.library.elements import Element, is_nan, on_parts, select
 from arrkernel.library.folds import Monoid
+from arrkernel.library.joining import concatenate
 from arrkernel.library.lazy import (
     Lazy,
     broadcast_to,
@@ -36,8 +38,8 @@ from arrkernel.library.lazy import (
 from arrkernel.library.memory import Indices, replaced
 from arrkernel.library.numbers import convert
 from arrkernel.library.products import contract, term
-from arrkernel.library.rearranging import concatenate
-from arrkernel.library.reductions import total
+from arrkernel.library.real_formulas import floor_divmod
+from arrkernel.library.reductions import accumulate, total
 from arrkernel.library.statistics import inexact, mean
 from arrkernel.library.ufuncs import apply, call_ufunc
 from arrkernel.library.values import Tensor, is_number, real_dtype
@@ -287,6 +289,23 @@ def corrcoef(ctx: Context, x: Any, y: Any = None, rowvar: Any = True) -> Any:
     return finish(ctx, zipped(ctx, formula, covariance.dtype, *operands))
 
 
+def unwrap_phase(ctx: Context, p: Any, *, axis: Any = -1, period: Any = 2 * math.pi) -> Tensor:
+    angles = lazy(ctx, p)
+    if angles.dtype.kind != "f" or not is_number(period):
+        raise CompileError("np.unwrap compiles for floats")
+    along, turn = axis_of(ctx, axis, angles.ndim), convert(ctx, period, angles.dtype)
+
+    def correction(at: Indices) -> Term:
+        before = replaced(at, [along], [ctx.b.op("max", at[along] - 1, 0)])
+        jump, half = angles.at(at) - angles.at(before), turn * 0.5
+        least = floor_divmod(jump + half, turn)[1] - half
+        least = (least.eq(-half) & (jump > 0)).select(half, least)
+        return ((abs(jump) < half) | Term(ctx.b, at[along]).eq(0)).select(0, least - jump)
+
+    corrections = Lazy(angles.dtype, angles.shape, correction, angles.layouts)
+    return call_ufunc(np.add, ctx, angles, accumulate(np.add, ctx, corrections, along))
+
+
 FUNCTIONS: Functions = {
     np.diff: diff,
     np.gradient: gradient,
@@ -298,4 +317,5 @@ FUNCTIONS: Functions = {
     np.interp: interp,
     np.cov: cov,
     np.corrcoef: corrcoef,
+    np.unwrap: unwrap_phase,
 }

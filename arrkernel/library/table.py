@@ -15,8 +15,10 @@ from arrkernel.errors import CompileError
 from arrkernel.library import (
     attributes,
     creation,
+    grids,
     histograms,
     indexing,
+    joining,
     mapping,
     math_module,
     operators,
@@ -42,7 +44,9 @@ TOPICS: Mapping[str, Functions] = {
     "Other element-wise functions": pointwise.FUNCTIONS,
     "Creation and conversion": creation.FUNCTIONS,
     "Views and reshaping": views.FUNCTIONS,
-    "Joining, padding and repeating": rearranging.FUNCTIONS,
+    "Ranges, grids and windows": grids.FUNCTIONS,
+    "Joining and splitting": joining.FUNCTIONS,
+    "Rolling, repeating, padding and triangles": rearranging.FUNCTIONS,
     "Indexing": indexing.FUNCTIONS,
     "Reductions and scans": reductions.FUNCTIONS,
     "Statistics": statistics.FUNCTIONS,
@@ -52,7 +56,7 @@ TOPICS: Mapping[str, Functions] = {
     "Types and shapes": attributes.FUNCTIONS,
     "Python": operators.FUNCTIONS | sequences.FUNCTIONS | python_builtins.FUNCTIONS,
     "Math": math_module.FUNCTIONS,
-    "Combinators": mapping.FUNCTIONS | parallel.FUNCTIONS,
+    "Functions of functions": mapping.FUNCTIONS | parallel.FUNCTIONS,
 }
 UFUNC_METHODS: Mapping[str, Function] = {
     "reduce": reductions.reduce,
