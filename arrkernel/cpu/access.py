@@ -19,6 +19,7 @@ from arrkernel.cpu.context import SCALAR, Context
 from arrkernel.cpu.folds import fold_lanes
 from arrkernel.cpu.staging import LONGEST_SHUFFLED_STEP
 from arrkernel.cpu.uniformity import Pattern, pattern_of
+from arrkernel.ir.algebra import fits
 
 
 class Place:
@@ -293,6 +294,9 @@ def _update_lane_by_lane(context: Context, updates: Sequence[_Update]) -> None:
     """Lanes may name the same element, so they take turns."""
     code, gang = context.code, context.gang
     distances = {place: place.distances() for each in updates for place in each.places}
+    for place in distances:
+        if place.pattern.stride == 0 and fits(place.pattern.irregular.interval, ir.INT32):
+            distances[place] = code.resize(distances[place], "i32")
     needed = [*distances.values(), *(value for each in updates for value in each.values)]
     spilled = {value: _Spilled(code, value) for value in dict.fromkeys(needed)}
 
@@ -342,5 +346,6 @@ class _Spilled:
         if value.lanes == 1:
             return value
         element = self.stored.element
-        found = code.load(code.offset(self.address, element, position), element)
+        address = code.offset(self.address, element, position)
+        found = code.assign(element, 1, f"load volatile {element}, {address}")
         return code.convert("trunc", found, value.element)

@@ -184,6 +184,8 @@ class Code:
         return self.pure(element, value.lanes, f"{instruction} {value} to {target}")
 
     def resize(self, value: Value, element: str, signed: bool = False) -> Value:
+        if value.lanes == 1 and value.name.isdecimal():
+            return constant(int(value.name), element)
         if int(element[1:]) < int(value.element[1:]):
             return self.convert("trunc", value, element)
         return self.convert("sext" if signed else "zext", value, element)

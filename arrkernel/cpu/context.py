@@ -106,7 +106,9 @@ class Context(ABC):
         self.repeats = 1.0  # How often the code here is likely to run.
         self.may_thread = True
         self.outermost: ir.Sweep | None = None
-        self.scanners: dict[ir.Scan, Callable[[], None]] = {}
+        self.writers: dict[
+            ir.Stmt, Callable[[], None]
+        ] = {}  # For what the nest around keeps state.
         self.ranks: dict[ir.Atom, Rank] = {}
         self.from_index: set[ir.Var] = set()  # Varying values that depend on no varying data.
         self.aligned: set[ir.Array] = set()  # Arrays that start a cache line.

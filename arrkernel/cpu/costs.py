@@ -10,30 +10,32 @@ from functools import cache
 import numpy as np
 
 from arrkernel import ir
-from arrkernel.cpu.machine import Machine
+from arrkernel.cpu.machine import Machine, cache_bytes
 from arrkernel.cpu.sharing import Access, arrays_of, definition, joins_of
 from arrkernel.cpu.staging import LONGEST_SHUFFLED_STEP, RowCopy
 from arrkernel.cpu.uniformity import pattern_of, varies
 
 _OP = 0.4
 _RAGGED_EXTENT = 24
+_UNKNOWN_EXTENT = 4096
 _WHILE_TRIPS = 32
 _MISPREDICTION = 4.0
 
 
 def likely_extents(s: ir.Sweep | ir.Loop) -> list[int]:
     if isinstance(s, ir.Loop):
-        return [_WHILE_TRIPS if s.trips is None else max(s.trips.estimate(), 1)]
-    return [_likely(extent, bool(s.segment)) for extent in s.extents]
+        return [_WHILE_TRIPS if s.trips is None else likely(s.trips)]
+    return [
+        likely(extent, _RAGGED_EXTENT if s.segment else _UNKNOWN_EXTENT) for extent in s.extents
+    ]
 
 
-def _likely(extent: ir.Atom, is_ragged: bool) -> int:
-    """An extent that depends on data may well be a difference of two unknowns."""
-    estimate = extent.estimate()
-    is_guess = any(var.typical is None for var in extent.variables)
-    if is_guess and (is_ragged or estimate <= 1):
-        return min(_RAGGED_EXTENT, max(extent.interval[1], 1))
-    return max(estimate, 1)
+def likely(size: ir.Atom, unknown: int = _UNKNOWN_EXTENT) -> int:
+    """A size that depends on data may well be a difference of two unknowns."""
+    if all(var.typical is not None for var in size.variables):
+        return max(size.estimate(), 1)
+    low, high = size.interval
+    return max(min(unknown, (max(low, 0) + high + 1) // 2), low, 1)
 
 
 class Sizes:
@@ -54,23 +56,22 @@ class Sizes:
             return inside * (math.inf if node.trips is None else _largest([node.trips]))
         return inside * _largest(node.extents) if isinstance(node, ir.Sweep) else inside
 
-    def work(self, sweep: ir.Sweep) -> ir.Atom:
-        """In terms of what is known on entering the sweep, with likely values for the rest."""
+    def work(self, sweep: ir.Sweep) -> tuple[ir.Atom, int]:
+        """In terms of what is known on entering the sweep, and as a likely number."""
 
-        def is_known(atom: ir.Atom) -> bool:
-            return sweep.free.issuperset(atom.variables)
-
-        def count(s: ir.Stmt) -> ir.Atom | int:
-            if not s.blocks:
-                return 1
-            inside = ir.total(count(each) for block in s.blocks for each in block.body) + 1
+        def count(s: ir.Stmt) -> tuple[ir.Atom, int]:
+            parts = [count(each) for block in s.blocks for each in block.body if each.blocks]
+            plain = 1 + sum(len(block.body) for block in s.blocks)
+            exact, rough = ir.total(p[0] for p in parts) + plain, sum(p[1] for p in parts) + plain
             if isinstance(s, ir.Sweep | ir.Loop):
                 extents = s.extents if isinstance(s, ir.Sweep) else (s.trips,)
-                for extent, likely in zip(extents, likely_extents(s)):
-                    inside *= extent if extent is not None and is_known(extent) else likely
-            return inside
+                for extent, guess in zip(extents, likely_extents(s)):
+                    is_known = extent is not None and sweep.free.issuperset(extent.variables)
+                    exact *= extent if extent is not None and is_known else guess
+                    rough *= guess
+            return exact, rough
 
-        return ir.index(count(sweep))
+        return count(sweep)
 
 
 def _largest(extents: Iterable[ir.Atom]) -> float:
@@ -158,6 +159,8 @@ class Costs:
             case RowCopy():
                 is_packing = lanes.var is not None and s.offset.coefficient(lanes.var) == 1
                 each = 2 if is_packing else 3.5 if s.stride == 1 else 1.5 * lanes.width
+                row_bytes = s.row.size.estimate() * s.row.dtype.itemsize * lanes.width
+                each *= 2.5 if row_bytes > cache_bytes(1) / 2 and not is_packing else 1
                 return 10 + each * s.row.size.estimate() * self.registers(s.row.dtype, lanes.width)
             case ir.Scan():
                 return self.operator(s.operator, lanes.width)

@@ -94,8 +94,8 @@ class Emitter(Context):
                 self._prefetch(s)
             case ir.Check():
                 self._check(s)
-            case ir.Scan():
-                self.scanners[s]()
+            case ir.Scan() | ir.Sweep() if s in self.writers:
+                self.writers[s]()
             case ir.Alloc():
                 self._alloc(s)
             case ir.View():

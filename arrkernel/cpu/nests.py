@@ -18,6 +18,7 @@ from arrkernel.cpu.folds import (
     scan_lanes,
 )
 from arrkernel.cpu.planner import Plan, Tail
+from arrkernel.cpu.ragged import Window
 from arrkernel.cpu.sharing import definition, joins_of
 
 _PLAIN_RUN = 32  # Terms that a float sum adds before it settles.
@@ -53,7 +54,14 @@ class Nest:
                 self.ready_after.setdefault(definer, []).append(fold)
         for scan in sweep.scans:
             carry = Running(context, scan.operator, self._lanes_of(scan), (carries or {}).get(scan))
-            context.scanners[scan] = partial(self._scan, scan, carry)
+            context.writers[scan] = partial(self._scan, scan, carry)
+        is_hot = plan.cycles * context.repeats >= context.tuning.hot_cycles
+        for row in sweep.body.body:
+            if isinstance(row, ir.Sweep) and row.segment:
+                context.writers.pop(row, None)
+                is_scalar = not self.has_lanes and context.gang.lanes == 1
+                if is_hot and is_scalar and (window := Window.open(context, sweep, row)):
+                    context.writers[row] = window.fold_row
         settles = any(isinstance(running, CompensatedSum) for running in self.folds)
         self.steps = self.code.cell(constant(0)) if settles else None
 

@@ -13,7 +13,7 @@ from enum import Enum
 from functools import cache
 
 from arrkernel import ir
-from arrkernel.cpu.costs import Costs, Lanes, Sizes, likely_extents
+from arrkernel.cpu.costs import Costs, Lanes, Sizes, likely, likely_extents
 from arrkernel.cpu.machine import cache_bytes
 from arrkernel.cpu.readahead import read_ahead
 from arrkernel.cpu.sharing import Sharing, arrays_of
@@ -55,12 +55,12 @@ class Plan:
         return replace(self, thread_axis=None, histograms=())
 
     def describe(self, sweep: ir.Sweep) -> str:
-        parts = []
+        parts, extents = [], likely_extents(sweep)
         if self.lane_axis is not None:
-            parts.append(f"{self.width} lanes along {sweep.extents[self.lane_axis].estimate()}")
+            parts.append(f"{self.width} lanes along {extents[self.lane_axis]}")
         if self.thread_axis is not None:
             how = " in tiles" if sweep.scans else ", a histogram each" if self.histograms else ""
-            parts.append(f"threads along {sweep.extents[self.thread_axis].estimate()}{how}")
+            parts.append(f"threads along {extents[self.thread_axis]}{how}")
         return ", ".join(parts)
 
 
@@ -245,14 +245,14 @@ class Planner:
         if is_hot and sweep not in self.given:
             width *= self._widening(sweep, plan)
         is_small = sharing.is_innermost and len(sharing.statements) <= _MOST_WIDENED_STATEMENTS
+        is_long = isinstance(extent, ir.Const) or likely_extents(sweep)[plan.lane_axis] > 4 * width
+        masks_are_cheaper = self.tuning.machine.has_avx512 and not (is_hot and is_small and is_long)
         if all(factor % width == 0 for factor in extent.terms.values()):
             tail = Tail.NONE
-        elif extent.interval[1] <= width or (
-            self.tuning.machine.has_avx512 and not (is_hot and is_small)
-        ):
-            tail = Tail.MASKED
         else:
-            tail = Tail.SEPARATE
+            tail = (
+                Tail.MASKED if extent.interval[1] <= width or masks_are_cheaper else Tail.SEPARATE
+            )
         return replace(plan, width=width, tail=tail, is_hot=is_hot)
 
     def _widening(self, sweep: ir.Sweep, plan: Plan) -> int:
@@ -312,8 +312,8 @@ class Planner:
         """Whether the sweep may be worth threads, for some sizes within their intervals."""
         if self.sizes.most(sweep) < self.tuning.thread_cycles:
             return False
-        work = self.sizes.work(sweep)
-        growth = min(work.interval[1], 2**63) / max(work.estimate(), 1)
+        work, likely_work = self.sizes.work(sweep)
+        growth = min(work.interval[1], 2**63) / likely_work
         return cycles * growth >= 2 * self.tuning.thread_cycles
 
     def _is_better_inside(self, inner: ir.Sweep, around: Plan) -> bool:
@@ -324,4 +324,4 @@ class Planner:
 
 def _private_bytes(sharing: Sharing) -> int:
     arrays = (s.array for s in sharing.statements if isinstance(s, ir.Alloc))
-    return sum(array.size.estimate() * array.dtype.itemsize for array in arrays)
+    return sum(likely(array.size) * array.dtype.itemsize for array in arrays)

@@ -8,7 +8,8 @@ from arrkernel.cpu import mathlib
 from arrkernel.cpu.code import BITS, Code, Value, constant, element_of
 from arrkernel.cpu.machine import Machine
 from arrkernel.cpu.vectors import any_lane
-from arrkernel.ir import OPS, Op
+from arrkernel.ir import INT32, INT64, OPS, Op, Var
+from arrkernel.ir.algebra import fits
 from arrkernel.ir.ops import MATH
 
 _EXACT_IN_DOUBLE = 2**52
@@ -24,6 +25,8 @@ class Arithmetic:
     def op(self, s: Op, operands: Sequence[Value], mask: Value | None) -> Value:
         """Lanes outside `mask` hold anything, and must neither trap nor take a slow path."""
         code, dtype = self.code, s.args[-1].dtype
+        if dtype == INT64 and any(v.lanes > 1 for v in operands) and _fits_32_bits(s):
+            return self._in_32_bits(s, operands, mask)
         if s.op == "select":
             return code.select(*operands)
         if s.op == "cast":
@@ -40,6 +43,15 @@ class Arithmetic:
             self.definitions.append(text)
             return code.call(values[0].element, symbol, *values, lanes=values[0].lanes)
         return self.plain(s.op, dtype, operands)
+
+    def _in_32_bits(self, s: Op, operands: Sequence[Value], mask: Value | None) -> Value:
+        """Index arithmetic takes half the registers, and LLVM cancels the conversions between."""
+        code = self.code
+        args = tuple(Var("", INT32) if arg.dtype == INT64 else arg for arg in s.args)
+        values = [code.resize(v, "i32") if v.element == "i64" else v for v in operands]
+        if s.result.dtype != INT64:
+            return self.op(Op(s.result, s.op, args), values, mask)
+        return code.resize(self.op(Op(Var("", INT32), s.op, args), values, mask), "i64", True)
 
     def plain(self, op: str, dtype: np.dtype, operands: Sequence[Value]) -> Value:
         """An op that is safe on any input. Of two operands, the first may be a running total."""
@@ -113,3 +125,9 @@ class Arithmetic:
             safe = [dividend, code.select(mask, divisor, 1)]
             result.set(self.plain(s.op, dtype, safe) if is_large else by_doubles())
         return result.get()
+
+
+def _fits_32_bits(s: Op) -> bool:
+    wide = [atom for atom in (*s.args, s.result) if atom.dtype == INT64]
+    is_exact = s.op not in ("bitcast", "shl", "shr", "not")
+    return is_exact and all(fits(atom.interval, INT32) for atom in wide)

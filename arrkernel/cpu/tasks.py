@@ -104,8 +104,9 @@ class Team:
         context, code, tuning = self.context, self.context.code, self.context.tuning
         sweep, plan, axis = self.sweep, self.plan, self.plan.thread_axis
         assert axis is not None
-        extent, work = context.atom(sweep.extents[axis]), context.planner.sizes.work(sweep)
-        work_a_cycle = max(work.estimate(), 1) / plan.cycles
+        extent = context.atom(sweep.extents[axis])
+        work, likely_work = context.planner.sizes.work(sweep)
+        work_a_cycle = likely_work / plan.cycles
 
         def shares(cycles: float) -> Value:
             return code.binary("udiv", context.atom(work), max(int(cycles * work_a_cycle), 1))

@@ -68,12 +68,22 @@ def count_lanes(code: Code, mask: Value) -> Value:
 def compress(
     code: Code, vector: Value, mask: Value, machine: Machine, definitions: list[str]
 ) -> Value:
-    """The masked lanes of one register, moved to the front. AVX2 looks the shuffle up."""
-    lanes = vector.lanes
-    if machine.vector_bytes != 32 or BITS[vector.element] * lanes != 256:
+    """The masked lanes, moved to the front. They must fit a register at 32 bits or more each, as
+    LLVM compresses nothing but whole registers of such lanes reliably."""
+    if BITS[vector.element] < 32:
+        packed = compress(code, code.resize(vector, "i32"), mask, machine, definitions)
+        return code.resize(packed, vector.element)
+    lanes = machine.vector_bytes * 8 // BITS[vector.element]
+    if vector.lanes < lanes:
+        picks = [min(each, vector.lanes) for each in range(lanes)]
+        wide = [shuffle(code, picks, v, v._replace(name="zeroinitializer")) for v in (vector, mask)]
+        return shuffle(
+            code, range(vector.lanes), compress(code, wide[0], wide[1], machine, definitions)
+        )
+    if machine.vector_bytes != 32:
         name, unused = "llvm.experimental.vector.compress", f"{vector.type} poison"
         return code.call(vector.element, name, vector, mask, unused, lanes=lanes)
-    definitions.append(_compression_table(lanes))
+    definitions.append(_compression_table(lanes))  # AVX2 has to look the shuffle up.
     row = code.offset(
         Value(f"@packing{lanes}", "ptr"), "i64", code.resize(bits_of(code, mask), "i64")
     )

@@ -183,6 +183,7 @@ def rows_with_a_temporary(b, n, m):
 @kernel
 def filtered(b, n, m):
     x, kept, ranks = b.input(FLOAT32, n, m), b.alloc(FLOAT32, [n * m]), b.alloc(INT64, [n * m])
+    narrow = b.alloc(UINT8, [n * m])
     with b.sweep([n, m]) as s:
         value = b.get(x, *s.indices)
         one = (value > 4).cast(INT64)
@@ -190,11 +191,12 @@ def filtered(b, n, m):
 
         def keep():
             b.put(kept, [rank - 1], value * 2)
+            b.put(narrow, [rank - 1], value.cast(UINT8))
             b.put(ranks, [rank - 1], rank + s.indices[1])
 
         b.branch((value > 4).atom, keep)
         count = b.add(s, one)
-    return [b.view(array, ir.ZERO, [count], [ir.ONE]) for array in (kept, ranks)]
+    return [b.view(array, ir.ZERO, [count], [ir.ONE]) for array in (kept, ranks, narrow)]
 
 
 @kernel
@@ -242,16 +244,20 @@ def scatters(b, n, m):
 
 @kernel
 def ragged_rows(b, n, m):
-    offsets = b.input(INT64, n + 1, make=lambda rng, size: np.cumsum(rng.integers(0, 40, size)))
-    x, table, y = b.input(INT32, 40 * n + 40), b.input(UINT32, 9), b.alloc(UINT32, [n])
+    def cuts(rng, size):
+        inside = np.sort((rng.random(size) ** 4 * 20 * (size[0] - 1)).astype(int))
+        return np.concatenate([[0], inside[1:-1], [20 * (size[0] - 1)]])[: size[0]]
+
+    offsets = b.input(INT64, n + 1, make=cuts)
+    x, table, y = b.input(INT32, 20 * n), b.input(UINT32, 9), b.alloc(UINT32, [n])
     with b.sweep([n]) as rows:
         (i,) = rows.indices
         start, end = b.load(offsets, [i]), b.load(offsets, [i + 1])
-        with b.sweep([end - start]) as s:
+        with b.sweep([end - start], ir.Segment(start, 20 * n)) as s:
             value = b.get(table, b.get(x, start + s.indices[0]).cast(INT64).atom)
             _, hashed = s.fold(b.composition(), b.affine_map(value))
-            total = b.add(s, value)
-        b.put(y, [i], b.term(hashed) + total)
+            total = b.add(s, value.cast(FLOAT32))
+        b.put(y, [i], b.term(hashed) + b.term(total).cast(UINT32))
     return (y,)
 
 
