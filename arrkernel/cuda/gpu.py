@@ -13,6 +13,7 @@ import threading
 import time
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import pycuda.driver as driver
@@ -53,13 +54,25 @@ class GpuCompletion:
         self._gpu.idle_events.append(self._events)
 
 
+class _Module:
+    """Kernels of one source share a module, and so its `__device__` variables."""
+
+    def __init__(self, handle: Any, retired: list[Any]) -> None:
+        self.handle = handle
+        self.names: set[str] = set()
+        self._retired = retired
+
+    def __del__(self) -> None:
+        self._retired.append(self.handle)
+
+
 class GpuKernel:
-    def __init__(self, gpu: "Gpu", module: Any, name: str, layout: ParameterLayout) -> None:
+    def __init__(self, gpu: "Gpu", module: _Module, name: str, layout: ParameterLayout) -> None:
         self._gpu = gpu
         self._module = module
         self._name = name
         self._pack = layout.pack
-        self._function = module.get_function(name)
+        self._function = module.handle.get_function(name)
         self._shared_limit = _DEFAULT_SHARED_LIMIT - self._function.shared_size_bytes
 
     def launch(
@@ -81,9 +94,6 @@ class GpuKernel:
             gpu.last_kernel = self._name
         return completion
 
-    def __del__(self) -> None:
-        self._gpu.retired_modules.append(self._module)
-
 
 class Gpu:
     """The `Device` of the cuda target. Once `failure` is set, it says why no call can work."""
@@ -95,7 +105,8 @@ class Gpu:
         self.failure: str | None = None
         self.last_kernel: str | None = None
         self.idle_events: list[tuple[Any, Any]] = []
-        self.retired_modules: list[Any] = []
+        self._modules: WeakValueDictionary[str, _Module] = WeakValueDictionary()
+        self._retired_modules: list[Any] = []
         self._lock = threading.RLock()
         self._depth = 0
         self._fence: Any = None
@@ -160,9 +171,14 @@ class Gpu:
         with self:
             # Loading and unloading may wait for running kernels, deaf to interrupts.
             self.synchronize()
-            if len(self.retired_modules) > _RETIRED_MODULES:
-                self.retired_modules.clear()
-            return GpuKernel(self, driver.module_from_buffer(image), name, layout)
+            if len(self._retired_modules) > _RETIRED_MODULES:
+                self._retired_modules.clear()
+            module = self._modules.get(source)
+            if module is None or name in module.names:  # A kernel loaded again starts afresh.
+                handle = driver.module_from_buffer(image)
+                module = self._modules[source] = _Module(handle, self._retired_modules)
+            module.names.add(name)
+            return GpuKernel(self, module, name, layout)
 
     def owns(self, address: int) -> bool:
         with self:

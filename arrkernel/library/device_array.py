@@ -244,6 +244,14 @@ class DeviceArray(NDArrayOperatorsMixin):
         return np.stack([self[position, ...]._edges(count) for position in shown])
 
 
+def is_foreign(value: object) -> bool:
+    """Whether `value` is another library's GPU array."""
+    try:
+        return not isinstance(value, DeviceArray) and hasattr(value, "__cuda_array_interface__")
+    except (RuntimeError, TypeError):  # PyTorch's refusal, for a tensor that needs gradients.
+        return False
+
+
 class _Mirror:
     """A host copy of all the bytes that a device array spans, and `array`, its view of them."""
 

@@ -10,13 +10,13 @@ from arrkernel.cuda import signatures
 from arrkernel.cuda.device import Device, Dim3, Kernel
 from arrkernel.cuda.signatures import Parameter, kernel_names
 from arrkernel.errors import TargetError
-from arrkernel.library.device_array import DeviceArray
+from arrkernel.library.device_array import DeviceArray, is_foreign
 from arrkernel.lower.executable import Launch
 from arrkernel.runtime import runs
 from arrkernel.runtime.offload.buffers import Arrival, Layout, admit
 from arrkernel.runtime.offload.transport import Transport
 from arrkernel.runtime.report import MOST_EVENTS, Report
-from arrkernel.runtime.targets import borrow, device_for, is_foreign, needs_waiting, resolve_target
+from arrkernel.runtime.targets import borrow, device_for, needs_waiting, resolve_target
 
 __all__ = ["CudaKernel", "cuda_kernel", "kernel_names"]
 

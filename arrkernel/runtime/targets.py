@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from arrkernel.errors import TargetError
-from arrkernel.library.device_array import DeviceArray
+from arrkernel.library.device_array import DeviceArray, is_foreign
 
 if TYPE_CHECKING:
     from arrkernel.cuda.device import Device
@@ -125,14 +125,6 @@ def synchronize() -> None:
     for device in list(_devices.values()):
         if not getattr(device, "failure", None):
             device.synchronize()
-
-
-def is_foreign(value: object) -> bool:
-    """Whether `value` is another library's GPU array."""
-    try:
-        return not isinstance(value, DeviceArray) and hasattr(value, "__cuda_array_interface__")
-    except (RuntimeError, TypeError):  # PyTorch's refusal, for a tensor that needs gradients.
-        return False
 
 
 class Loan:

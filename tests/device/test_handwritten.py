@@ -77,6 +77,18 @@ def test_a_template_on_a_grid_of_two_dimensions(device_target):
     assert (x == np.arange(3)[:, None, None]).all()
 
 
+def test_kernels_of_one_source_share_its_variables(device_target):
+    source = """__device__ int total = 5;
+    __global__ void add(int n) { total += n; }
+    __global__ void get(int* out) { *out = total; }"""
+    out = np.zeros(1, np.int32)
+    for _ in range(2):
+        add, get = (ark.cuda_kernel(source, name, device_target) for name in ("add", "get"))
+        add(2, grid=1, block=1)
+        get(out, grid=1, block=1)
+        assert out[0] == 7
+
+
 FOUR = np.ones(4, np.float32)
 
 

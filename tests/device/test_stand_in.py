@@ -32,7 +32,7 @@ def works(target):
 def python(*arguments):
     root = Path(__file__).parents[2]
     done = subprocess.run(
-        [sys.executable, *arguments], cwd=root, capture_output=True, text=True, timeout=600
+        [sys.executable, *arguments], cwd=root, capture_output=True, errors="replace", timeout=600
     )
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-6000:]
     assert "PyCUDA WARNING" not in done.stderr and "cleaned up" not in done.stderr
@@ -202,4 +202,5 @@ def test_other_libraries_arrays_go_in_without_a_copy(scenario):
             ark.to_device(described(stream=0))
         with pytest.raises(ark.TargetError, match='not in the memory of GPU 0'):
             ark.to_device(described(data=(x.ctypes.data, False)))
+        theirs.gpudata.free()
     """)

@@ -30,6 +30,11 @@ def has_pycuda():
     return importlib.util.find_spec("pycuda") is not None
 
 
+def after_exit(symbol):
+    """Once Python is shutting down, all that still works is to let go of a context."""
+    return 0 if re.match("cuCtx(Push|Pop)|cuDevicePrimaryCtxRelease", symbol) else DEINITIALIZED
+
+
 def library_source():
     (extension,) = Path(importlib.util.find_spec("pycuda").origin).parent.glob("_driver*.so")
     listing = subprocess.check_output(["nm", "-D", "--undefined-only", extension], text=True)
@@ -37,7 +42,7 @@ def library_source():
     parameters = ", ".join(f"long {name}" for name in names)
     functions = [
         f"int {symbol}({parameters}) {{ long all[] = {{{', '.join(names)}}};"
-        f' return handler ? handler("{symbol}", all) : {DEINITIALIZED}; }}'
+        f' return handler ? handler("{symbol}", all) : {after_exit(symbol)}; }}'
         for symbol in sorted({*re.findall(r" (cu[A-Z]\w+)", listing), *OTHER_SYMBOLS})
     ]
     return "\n".join(["int (*handler)(const char*, long*);", *functions])

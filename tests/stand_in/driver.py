@@ -186,9 +186,14 @@ class Driver:
 
     def cuDeviceGetAttribute(self, out, attribute):
         values = {1: 1024, 16: 132, 39: 2048, 81: 233472, 82: 65536, 97: 232448, 106: 32}
+        values |= {5: 2**31 - 1, 8: DEFAULT_SHARED, 10: 32, 12: 65536}  # For PyCUDA's own arrays.
         values[75], values[76] = divmod(self.architecture, 10)
         require(low(attribute) in values)
         put_int(out, values[low(attribute)])
+
+    def cuDeviceComputeCapability(self, major, minor):
+        put_int(major, self.architecture // 10)
+        put_int(minor, self.architecture % 10)
 
     def cuDevicePrimaryCtxRetain(self, out):
         if self._simulator is None:
