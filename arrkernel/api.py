@@ -7,6 +7,10 @@ from typing import Any, ParamSpec, TypeVar, overload
 from arrkernel.library import combinators
 from arrkernel.library.device_array import DeviceArray as DeviceArray
 from arrkernel.runtime.calls import call_compiled
+from arrkernel.runtime.gradients import grad as grad
+from arrkernel.runtime.gradients import jvp as jvp
+from arrkernel.runtime.gradients import value_and_grad as value_and_grad
+from arrkernel.runtime.gradients import vjp as vjp
 from arrkernel.runtime.jitted import Jitted
 from arrkernel.runtime.options import Options
 from arrkernel.runtime.report import Report as Report

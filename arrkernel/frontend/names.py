@@ -60,6 +60,23 @@ def usage_of_block(statements: Iterable[ast.stmt]) -> Usage:
     return Usage(frozenset(reads), frozenset(binds), frozenset(kills), jumps)
 
 
+def seal(statement: ast.stmt) -> None:
+    """Treat an outermost statement as one whole, so that nothing recurses into its blocks."""
+    statement.__dict__.update(usage=_flat_usage(statement), is_sealed=True)
+
+
+def is_sealed(statement: ast.stmt) -> bool:
+    return "is_sealed" in statement.__dict__
+
+
+def nesting(statement: ast.stmt) -> int:
+    """How deep its blocks go. Each `elif` is a level."""
+    depth, level = 0, [statement]
+    while level := [inner for outer in level for block in blocks_of(outer) for inner in block]:
+        depth += 1
+    return depth
+
+
 def _find_usage(statement: ast.stmt) -> Usage:
     match statement:
         case ast.If():

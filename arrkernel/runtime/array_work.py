@@ -6,12 +6,16 @@ unless it only prints, plots, stores or inspects.
 """
 
 import ast
+import builtins
 import types
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+
+from arrkernel.frontend.interface import UNBOUND
+from arrkernel.frontend.names import is_sealed, usage
 
 # fmt: off
 _INSPECTING_BUILTINS = frozenset([
@@ -31,6 +35,7 @@ _BOOKKEEPING_FUNCTIONS = frozenset([
 ])
 # fmt: on
 _CONTAINERS = (list, dict, set, deque, str, tuple)
+_SCALARS = (str, bytes, int, float, complex, np.generic, type(None))
 _NUMERIC_PACKAGES = ("numpy", "scipy", "pandas")
 
 
@@ -50,6 +55,8 @@ def operands_of(statement: ast.stmt) -> list[str]:
     """The variables that make the statement array work if one of them is an array."""
     parts: Sequence[ast.AST]
     match statement:
+        case ast.AugAssign(target=target, value=ast.List() | ast.Tuple() | ast.Dict()):
+            parts = [target.value if isinstance(target, ast.Subscript) else target]
         case ast.AugAssign(target=ast.Subscript(value=base)):
             parts = [base, statement.value]
         case ast.AugAssign():
@@ -61,7 +68,7 @@ def operands_of(statement: ast.stmt) -> list[str]:
         case ast.Expr(value=value):
             parts = _computed(value)
         case _:
-            parts = []
+            parts = [statement] if is_sealed(statement) else []
     return [node.id for part in parts for node in ast.walk(part) if isinstance(node, ast.Name)]
 
 
@@ -78,6 +85,38 @@ def _computed(value: ast.expr) -> list[ast.expr]:
         case ast.Call():
             return [value]
     return []
+
+
+def is_plainly_bookkeeping(statement: ast.stmt, peek: Callable[[str], Any]) -> bool:
+    """Whether it is certain, with no help from the evaluator, that there is nothing to compile."""
+    match statement:
+        case ast.Assign(targets=[ast.Name()]) | ast.Expr() | ast.Return() | ast.AugAssign():
+            pass
+        case _:
+            return False
+    match statement if isinstance(statement, ast.AugAssign) else statement.value:
+        case value if _is_inert(value):
+            return True
+        case ast.Subscript(ast.Name(id=base), key):
+            if _is_inert(key) and type(peek(base)) in _CONTAINERS:
+                return True
+        case ast.Call(ast.Attribute(ast.Name(id=receiver)), arguments, []):
+            if all(map(_is_inert, arguments)) and type(peek(receiver)) in _CONTAINERS:
+                return True
+    for name in usage(statement).reads:
+        value = peek(name)
+        if not (isinstance(value, _SCALARS) or (value is UNBOUND and name in vars(builtins))):
+            return False
+    return True
+
+
+def _is_inert(node: ast.AST | None) -> bool:
+    """Whether this only names values, or puts them in a tuple."""
+    if isinstance(node, ast.Tuple):
+        return all(map(_is_inert, node.elts))
+    if isinstance(node, ast.UnaryOp):
+        return isinstance(node.operand, ast.Constant)
+    return isinstance(node, ast.Name | ast.Constant | None)
 
 
 def is_bookkeeping(callee: Any) -> bool:

@@ -111,7 +111,7 @@ class Dispatcher:
 
     def _specialise(self, arguments: tuple[Any, ...], run: Run) -> Variant | Refusal:
         span = self._span()
-        with compiling.lock:
+        with compiling:
             start = time.perf_counter()
             found = regions.specialised(specialise_call, arguments, self, run, span)
             if not isinstance(found, Specialisation):
@@ -185,7 +185,7 @@ def dispatcher_for(
     codes = _Unkeyed()
     for function in functions:
         _add_codes(function, codes)
-    return _dispatcher(kind, options, tuple(map(id, codes)), codes)
+    return _dispatcher(kind, options, (options.asked_target, *map(id, codes)), codes)
 
 
 class _Unkeyed(list[types.CodeType]):
@@ -197,7 +197,7 @@ class _Unkeyed(list[types.CodeType]):
 
 @functools.lru_cache(maxsize=256)
 def _dispatcher(
-    kind: type[Dispatcher], options: Options, identities: tuple[int, ...], codes: _Unkeyed
+    kind: type[Dispatcher], options: Options, key: tuple[object, ...], codes: _Unkeyed
 ) -> Dispatcher:
     return kind(options, codes)
 

@@ -19,7 +19,7 @@ from arrkernel.runtime.driver import run_block
 from arrkernel.runtime.frames import Frame
 from arrkernel.runtime.options import Options
 from arrkernel.runtime.runs import Run
-from arrkernel.runtime.steps import Names, Plan, is_print
+from arrkernel.runtime.steps import Names, Plan, is_print, seal_deep_statements
 from arrkernel.runtime.tracebacks import hide_our_frames
 
 _VALUE = "tmp.value"
@@ -38,6 +38,7 @@ class CellPlan(Plan):
         self.temporaries = Temporaries()
         self._flags = cell.flags
         body = list(cell.tree.body)
+        seal_deep_statements(body)
         binds = usage_of_block(body).binds
         if body and isinstance(last := body[-1], ast.Expr) and not is_print(last):
             body[-1] = at(last, assign(_VALUE, last.value))

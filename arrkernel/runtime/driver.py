@@ -5,14 +5,16 @@ from typing import Any
 
 from arrkernel.frontend.interface import MISS
 from arrkernel.runtime import regions
+from arrkernel.runtime.array_work import is_plainly_bookkeeping
 from arrkernel.runtime.frames import Frame
 from arrkernel.runtime.regions import Stretch
 from arrkernel.runtime.runs import Run
 from arrkernel.runtime.statements import prepare
-from arrkernel.runtime.steps import Refusal, Step
+from arrkernel.runtime.steps import BOOKKEEPING, Refusal, Step
 from arrkernel.runtime.variants import Declined, WrongGuess, compiling, python_instead
 
 _MOST_MISSES = 24  # Of one step in one run.
+_MOST_REFUSALS_IN_A_RUN = 3
 _RESTLESS = Refusal(
     f"the types or shapes here changed at more than {_MOST_MISSES} trips, and each change means"
     " compiling again; keep them the same from trip to trip"
@@ -34,6 +36,8 @@ def run_block(step: Step | None, frame: Frame, run: Run) -> None:
 
 def _advance(step: Step, frame: Frame, run: Run) -> Step | None:
     """Run a region or a statement, or only learn something. Returns where to go on."""
+    if step.is_fickle and is_plainly_bookkeeping(step.statement, frame.peek):
+        return _run_in_python(step, BOOKKEEPING, frame, run)
     for stretch in step.stretches:
         if stretch.boundary and not run.repeating and not _holds(stretch.boundary, frame):
             continue
@@ -50,7 +54,7 @@ def _advance(step: Step, frame: Frame, run: Run) -> Step | None:
         else:
             return _learn(step, frame, run)
     elif not step.is_split:
-        with compiling.lock:
+        with compiling:
             regions.split_ahead(step, frame)
             step.is_split = True
         return step
@@ -63,19 +67,27 @@ def _holds(refusal: Refusal, frame: Frame) -> bool:
 
 def _learn(step: Step, frame: Frame, run: Run) -> Step | None:
     """Nothing cached fits the values at hand."""
+    has_compiled = any(stretch.variant.has_loops for stretch in step.stretches)
+    if (step.refusals or step.stretches) and not (has_compiled or step.is_fickle):
+        step.is_fickle = True
+        return step
     run.misses[step] += 1
-    if run.misses[step] > _MOST_MISSES:
-        if step.refusals and not step.stretches:
-            return _run_in_python(step, step.refusals[0], frame, run)
-        if not run.options.strict and regions.is_finest(step, frame):
-            return _run_in_python(step, _RESTLESS, frame, run)
-    with compiling.lock:
+    most_refusals = _MOST_MISSES if run.options.strict else _MOST_REFUSALS_IN_A_RUN
+    if run.misses[step] > most_refusals and step.refusals and not step.stretches:
+        return _run_in_python(step, step.refusals[0], frame, run)
+    is_restless = run.misses[step] > _MOST_MISSES and not run.options.strict
+    if is_restless and regions.is_finest(step, frame):
+        return _run_in_python(step, _RESTLESS, frame, run)
+    with compiling:
         found = regions.find_region(step, frame, run) if step.parts is None else None
     if found is None:
         return step.parts
     if isinstance(found, Refusal):
-        step.refusals = (found, *step.refusals[: regions.MOST_REFUSALS - 1])
+        if _holds(found, frame):  # This also compiles its guards, and spares the next run that.
+            step.refusals = (found, *step.refusals[: regions.MOST_REFUSALS - 1])
         return _run_in_python(step, found, frame, run)
+    if found.boundary and not _holds(found.boundary, frame):
+        found.boundary = None
     stretch = _remembered(step, found, frame)
     outcome = _attempt(step, stretch, frame, run)
     if outcome is _Outcome.MISSED:  # Another thread has changed a variable.
@@ -85,11 +97,12 @@ def _learn(step: Step, frame: Frame, run: Run) -> Step | None:
 
 
 def _remembered(step: Step, new: Stretch, frame: Frame) -> Stretch:
-    """If only the reason for a region's end has changed, its code is still good."""
+    """If only the reason for a region's end has changed, its code is still good, and its end
+    is evidently there to stay."""
     for old in step.stretches:
         is_alike = old.following is new.following and old.variables == new.variables
         if is_alike and old.variant.arguments(frame.entry_arguments(old.variables)) is not MISS:
-            old.boundary = new.boundary
+            old.boundary = None
             return old
     step.stretches = (new, *step.stretches[: regions.MOST_VARIANTS - 1])
     return new

@@ -18,7 +18,7 @@ from arrkernel.frontend.fragments import (
 from arrkernel.frontend.interface import RETURNED, UNBOUND
 from arrkernel.frontend.names import is_hidden
 from arrkernel.frontend.source import definition_of
-from arrkernel.runtime.steps import Names, Plan
+from arrkernel.runtime.steps import Names, Plan, seal_deep_statements
 
 
 class Signal(enum.Enum):
@@ -98,7 +98,9 @@ class FunctionPlan(Plan):
         self.variables = frozenset(self.order)
         self.private = self.variables - fragments.shared
         self.own = self.variables.difference(code.co_freevars)
+        self.has_failed_before = False
         self.binder = fragments.binder()
+        seal_deep_statements(fragments.body)
         self.first = self.chain(fragments.body, frozenset(), fragments.shared)
 
     def compile(self, statements: Sequence[ast.stmt], spent: Names) -> CodeType:

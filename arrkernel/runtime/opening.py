@@ -40,6 +40,9 @@ def opened(
             trial_of(plan, run).count_trip(run)
             return None
         return functools.partial(_call, (callee, plan, run, caller(), run_block))
+    if _is_plain_class(callee):
+        initialise = opened(callee.__init__, run, caller, run_block, asked)
+        return initialise and functools.partial(_construct, callee, initialise)
     args: tuple[Any, ...] = ()
     inner, kwargs = callee, {}
     if isinstance(callee, types.MethodType):
@@ -52,6 +55,21 @@ def opened(
         inner, args = method, (callee,)
     entered = None if inner is callee else opened(inner, run, caller, run_block, asked)
     return entered and functools.partial(entered, *args, **kwargs)
+
+
+def _is_plain_class(callee: Any) -> bool:
+    """Whether calling it makes an empty object, and hands that to an `__init__` in Python."""
+    if not (isinstance(callee, type) and type(callee).__call__ is type.__call__):
+        return False
+    parts: Any = callee
+    return parts.__new__ is object.__new__ and isinstance(parts.__init__, types.FunctionType)
+
+
+def _construct(kind: type, initialise: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    instance: Any = object.__new__(kind)
+    if (result := initialise(instance, *args, **kwargs)) is not None:
+        raise TypeError(f"__init__() should return None, not {type(result).__name__!r}")
+    return instance
 
 
 def _call(

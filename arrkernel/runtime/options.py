@@ -17,8 +17,12 @@ class Options:
     retain: bool = False  # Whether the report should be able to run its regions again.
 
     @property
+    def asked_target(self) -> str:
+        return self.target or os.environ.get("ARRKERNEL_TARGET") or "auto"
+
+    @property
     def is_automatic(self) -> bool:
-        return (self.target or os.environ.get("ARRKERNEL_TARGET") or "auto") == "auto"
+        return self.asked_target == "auto"
 
 
 def is_verifying() -> bool:

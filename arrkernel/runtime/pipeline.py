@@ -17,10 +17,8 @@ def optimised(specialisation: Specialisation, target: str, fuse: bool) -> Optimi
     """Every stage of a program, the front end's own first."""
     program = specialisation.program
     first = "differentiate" if getattr(specialisation, "differentiated", False) else "front end"
-    if target == "cpu":
-        result = optimise(program, fuse, is_verifying(), rows_to_fill=2 * threads.count())
-    else:
-        result = optimise(program, fuse, is_verifying())
+    cores = threads.count() if target == "cpu" else None
+    result = optimise(program, fuse, is_verifying(), threads=cores)
     result.stages = {first: program, **result.stages}
     return result
 

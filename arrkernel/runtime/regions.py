@@ -128,7 +128,7 @@ def split(step: Step, frame: Frame, deep: bool = True) -> bool:
 
 def is_finest(step: Step, frame: Frame) -> bool:
     """Whether the step is one operation, once it has been split if it can be."""
-    with compiling.lock:
+    with compiling:
         return not split(step, frame)
 
 

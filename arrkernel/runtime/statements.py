@@ -12,7 +12,7 @@ from types import CodeType
 from typing import Any
 
 from arrkernel.errors import Span
-from arrkernel.frontend.names import blocks_of, hidden_name, usage, walk_scope
+from arrkernel.frontend.names import blocks_of, hidden_name, is_sealed, usage, walk_scope
 from arrkernel.frontend.syntax import assign, at, call, changed, load
 from arrkernel.runtime import array_work
 from arrkernel.runtime.frames import Frame, Signal
@@ -31,6 +31,8 @@ _LONG_LOOP = 16  # Trips over single elements that amount to array work.
 def prepare(step: Step, run_block: RunBlock) -> Callable[[Frame, Run, Refusal], None]:
     """What runs this step's statement."""
     match step.statement:
+        case statement if is_sealed(statement):
+            pass
         case ast.Break():
             return lambda frame, run, refusal: setattr(frame, "signal", Signal.BREAK)
         case ast.Continue():
@@ -188,6 +190,7 @@ class _Loop(_Statement):
             self.plan.origins[self.state] = loop.test
             self.before_test = self.plan.chain(tested, at_head | {self.state}, step.pinned)
             self.head = self.test(at(loop.test, load(self.state)))
+        self.has_failed_before = False
         self.prints = any(map(is_print, walk_scope(loop)))
 
     @functools.cached_property

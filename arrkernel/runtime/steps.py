@@ -15,7 +15,15 @@ from typing import Any
 
 from arrkernel.errors import Span
 from arrkernel.frontend.interface import History
-from arrkernel.frontend.names import DEFINITIONS, is_hidden, usage, walk_scope
+from arrkernel.frontend.names import (
+    DEFINITIONS,
+    is_hidden,
+    is_sealed,
+    nesting,
+    seal,
+    usage,
+    walk_scope,
+)
 
 Names = frozenset[str]
 
@@ -29,6 +37,7 @@ _ALWAYS_PYTHON: dict[type, str] = {
     ast.Match: "`match` runs as Python; the statements inside it are compiled",
     ast.Raise: "`raise` runs as Python",
 }
+DEEPEST_NESTING = 60
 _LONGEST_QUOTE = 60
 
 
@@ -42,6 +51,9 @@ class Refusal:
     raises: bool = False
     variables: tuple[str, ...] = ()
     applies: Callable[..., bool] = lambda *arguments: True
+
+
+BOOKKEEPING = Refusal("it does no array work")
 
 
 class Plan:
@@ -104,6 +116,7 @@ class Step:
             self.live_before |= plan.seen_by_calls
         self.parts: Step | None = None
         self.is_split = False  # Whether splitting has nothing more to take out of it.
+        self.is_fickle = False  # It has only ever been Python, and its guards do not stay true.
         self.stretches: tuple[Any, ...] = ()  # The compiled regions that start here.
         self.refusals: tuple[Refusal, ...] = ()
         self.history = History()
@@ -129,6 +142,13 @@ class Step:
             step.is_split = step.statement in finished
             step = step.following
         self.parts = first
+
+
+def seal_deep_statements(body: Sequence[ast.stmt]) -> None:
+    """Each level takes several of Python's frames, both to analyse and to run."""
+    for statement in body:
+        if nesting(statement) > DEEPEST_NESTING:
+            seal(statement)
 
 
 def onward(step: Step | None) -> Iterator[Step]:
@@ -163,6 +183,8 @@ def _does_nothing(statement: ast.stmt) -> bool:
 
 def _fixed_refusal(statement: ast.stmt, is_cell: bool) -> Refusal | None:
     """For statements that run as Python whatever the values."""
+    if is_sealed(statement):
+        return Refusal(f"it nests over {DEEPEST_NESTING} blocks or `elif`s; use a table or a loop")
     if reason := _ALWAYS_PYTHON.get(type(statement)):
         return Refusal(reason)
     if is_cell and isinstance(statement, DEFINITIONS):

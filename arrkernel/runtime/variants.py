@@ -5,6 +5,7 @@ arguments. Only then is it decided whether to compile and run. If Python has to 
 at once or after a failed check, `_launch` raises `Declined`, and nothing has changed.
 """
 
+import gc
 import os
 import threading
 import time
@@ -30,15 +31,33 @@ _TOO_SMALL = (
 
 
 class _Compiling:
-    """One thread compiles at a time. A child process must not inherit a lock that is held."""
+    """A context manager: one thread compiles at a time, with the cycle collector paused. The IR is
+    many small objects that all survive, and searching them again and again is slow."""
 
     def __init__(self) -> None:
-        self.lock = threading.RLock()
+        self._lock = threading.RLock()
+        self._was_collecting: list[bool] = []
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+        self._was_collecting.append(gc.isenabled())
+        gc.disable()
+
+    def __exit__(self, *exception: object) -> None:
+        if self._was_collecting.pop():
+            gc.enable()
+        self._lock.release()
+
+    def after_fork(self) -> None:
+        """The thread that was compiling does not exist in the child."""
+        if any(self._was_collecting):
+            gc.enable()
+        self._lock, self._was_collecting = threading.RLock(), []
 
 
 compiling = _Compiling()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=compiling.__init__)  # type: ignore[misc]
+    os.register_at_fork(after_in_child=compiling.after_fork)
 
 
 class Declined(Exception):
@@ -79,9 +98,10 @@ class Variant:
         self.worth = Worth(specialisation.program)
         self.latest: pipeline.Compiled | None = None
         self._history = history
+        self._known_wrong = frozenset(history.wrong_guesses)
         self._last_line = last_line
         self._is_eager = is_eager
-        self._has_loops = self.worth.first_work is not None
+        self.has_loops = self.worth.first_work is not None
         self._effects = ir.effects(specialisation.program)
         self._stages: dict[tuple[bool, bool], Optimised] = {}
         self._compiled: dict[tuple[str, bool, bool], pipeline.Compiled | Declined] = {}
@@ -97,7 +117,7 @@ class Variant:
 
     def admit(self, run: Run, arguments: Sequence[Any]) -> pipeline.Compiled:
         """The code to run on these arguments, compiled if need be, or else `Declined`."""
-        if not (self._has_loops or self._is_eager or (self.worth.allocates and run.options.keep)):
+        if not (self.has_loops or self._is_eager or (self.worth.allocates and run.options.keep)):
             run.element_reads += bool(self._effects.reads)
             run.element_writes += bool(self._effects.writes)
             raise Declined
@@ -124,7 +144,7 @@ class Variant:
 
     def _compile(self, run: Run, key: tuple[str, bool, bool]) -> "pipeline.Compiled | Declined":
         target, fuse, on_device = key
-        with compiling.lock:
+        with compiling:
             if key in self._compiled:
                 return self._compiled[key]
             try:
@@ -170,7 +190,7 @@ class Variant:
         """Raise what a failure of the compiled code means, unless it is the user's to see."""
         if isinstance(error, ir.CheckFailed):
             check = error.check
-            if check.guess is not None and check.guess not in self._history.wrong_guesses:
+            if check.guess is not None and check.guess not in self._known_wrong:
                 self._history.wrong_guesses.add(check.guess)
                 run.report.regions[:] = [region for region in run.report.regions if region.calls]
                 raise WrongGuess from None

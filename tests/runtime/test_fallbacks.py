@@ -93,7 +93,7 @@ def test_strict_allows_bookkeeping(notebook):
         "y = np.sort(x)",
         "y = 1 + np.median(x)",
         "y = rng.random(10)",
-        "y = np.fft.fftfreq(8)",
+        "y = np.random.permutation(8)",
         "y = x.argsort()",
         "y = masked * 2",
         "masked += 1",
@@ -224,6 +224,31 @@ def test_a_long_cell_that_is_half_python(notebook):
 def test_deep_nesting_runs_as_python(notebook):
     notebook.cell("y = " + " + ".join(["x"] * 600))
     np.testing.assert_allclose(notebook["y"], 600 * notebook["x"])
+
+
+def test_a_long_chain_of_elifs_runs_as_python(notebook):
+    branches = "".join(f"elif k == {k}:\n    y = x * {k}\n" for k in range(400))
+    notebook.cell(f"k = 399\nif k < 0:\n    pass\n{branches}")
+    np.testing.assert_array_equal(notebook["y"], 399 * notebook["x"])
+    assert fallback_lines() == [2]
+
+
+def test_a_constructor_is_opened(notebook):
+    notebook.python(
+        "class Unit:\n    def __init__(self, v):\n        self.v = np.sort(v) / v.max()"
+    )
+    notebook.cell("unit = Unit(x)")
+    assert notebook["unit"].v[-1] == 1
+    assert (fallback_lines(), calls()) == ([1], [1])
+
+
+def test_bookkeeping_is_not_analysed_at_every_run(notebook, monkeypatch):
+    code = "log = []\nfor i in range(50):\n    log.append(str(rng.random()) + '!')\nlast = log[-1]"
+    for _ in range(3):
+        notebook.cell(code)
+    monkeypatch.setattr("arrkernel.runtime.regions.specialise_region", None)
+    notebook.cell(code)
+    assert len(notebook["log"]) == 50
 
 
 def test_nothing_keeps_arrays_alive(notebook):

@@ -109,14 +109,14 @@ total = ark.jit(lambda x: (x * 2).sum(), "cpu", strict=True)
 x = np.ones(2_000_000)
 atexit.register(lambda: print("exit", total(x.astype(np.int32))))
 total(x)
-holder = threading.Thread(target=compiling.lock.acquire)
+holder = threading.Thread(target=compiling.__enter__)
 holder.start()
 holder.join()
 if os.fork() == 0:
     print("child", total(x), total(x.astype(np.uint8)), flush=True)
     os._exit(0)
 os.wait()
-compiling.__init__()
+compiling.after_fork()
 """
 
 
