@@ -1,14 +1,15 @@
 """Giving every array one name, so that a derivative can simply shadow it.
 
 A view becomes a copy, and an array that a loop or a branch hands on is copied into a buffer. That
-keeps the meaning unless memory is written under one name and then read under another. The optimiser
-removes most of the copies again.
+keeps the meaning unless memory is written under one name and then read under another, which is left
+to `arenas`. The optimiser removes most of the copies again.
 """
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
+from arrkernel.autodiff.arenas import in_arenas
 from arrkernel.autodiff.emit import Replay, copy_into, copy_of, points, unflatten, visible
 from arrkernel.autodiff.errors import GradientError
 from arrkernel.autodiff.nests import (
@@ -24,6 +25,7 @@ from arrkernel.ir import (
     INT64,
     Accumulate,
     Aliases,
+    Alloc,
     Array,
     Atom,
     Block,
@@ -45,33 +47,40 @@ def without_pointers(b: Builder, block: Block, private: Collection[Array]) -> Bl
     """Nothing after the block reads the `private` arrays."""
     if not any(map(passes_pointers, walk(block))):
         return block
-    _StaleReads(block).verify(block, private)
+    if entangled := _StaleReads(block).find(private):
+        block = in_arenas(b, block, entangled, private)
     return _Copier(b).block(block)
 
 
 class _StaleReads:
-    """Finds a read of a copy whose original has changed, or of an original whose copy has."""
+    """Finds reads of a copy whose original has changed, or of an original whose copy has."""
 
     def __init__(self, block: Block) -> None:
-        self.aliases = Aliases(block)
-        self.stale: dict[Array, Span | None] = {}
+        self.block, self.aliases = block, Aliases(block)
+        self.stale: dict[Array, Span | None] = {}  # With the line of the write.
+        self.found: dict[Array, Span | None] = {}
+        self.named: list[Any] = []  # In the order of binding.
+        self.allocated: dict[Array, int] = {}  # How many had been named by then.
 
-    def verify(self, block: Block, private: Collection[Array]) -> None:
-        self.visit(block)
-        self.read([*block.results, *block.free.difference(private)])
+    def find(self, private: Collection[Array]) -> dict[Array, Span | None]:
+        self.visit(self.block)
+        self.read([x for x in list(self.stale) if x in self.block.free and x not in private])
+        return self.found
 
     def read(self, values: Sequence[Any]) -> None:
-        for value in values:
-            if value in self.stale:
-                raise GradientError(
-                    "this writes to an array that a loop or a branch has given a second name, and"
-                    " the other name is used later; give one of the two a copy of its own",
-                    self.stale[value],
-                )
+        self.found |= {value: self.stale[value] for value in values if value in self.stale}
 
     def bind(self, binders: Sequence[Any]) -> None:
         for binder in binders:
-            self.stale.pop(binder, None)
+            if isinstance(binder, Array):
+                self.stale.pop(binder, None)
+                self.named.append(binder)
+
+    def write(self, array: Array, span: Span | None) -> None:
+        others = self.aliases.closure([array]) - {array}
+        if others and array in self.allocated:  # No older name reaches fresh memory.
+            others.intersection_update(self.named[self.allocated[array] :])
+        self.stale |= dict.fromkeys(others, span)
 
     def visit(self, block: Block) -> None:
         for s in block.body:
@@ -87,10 +96,12 @@ class _StaleReads:
                     self.visit(body)
                     after |= self.stale
                 self.stale = after
+            elif isinstance(s, Alloc):
+                self.allocated[s.array] = len(self.named)
             else:
                 self.read([*loads(s), *pointer_sources(s)])
             for array in targets(s) if isinstance(s, Store | Accumulate) else ():
-                self.stale |= dict.fromkeys(self.aliases.closure([array]) - {array}, s.span)
+                self.write(array, s.span)
             self.bind(s.binds)
         self.read(block.results)
 
