@@ -13,6 +13,7 @@ from arrkernel.cuda.kernels.groups import THREAD, WARP, Group, Layout
 from arrkernel.cuda.kernels.histograms import Private, privatise
 from arrkernel.cuda.kernels.kernel import Job, Kernel
 from arrkernel.cuda.kernels.layouts import Route
+from arrkernel.cuda.kernels.pairs import TILE_THREADS, Tiling, all_pairs
 from arrkernel.cuda.kernels.scalars import Combiner
 from arrkernel.cuda.kernels.sizes import ceiling, power_of_two_above
 from arrkernel.cuda.kernels.spreading import Spread
@@ -26,6 +27,7 @@ from arrkernel.cuda.kernels.surveys import (
     running_time,
 )
 from arrkernel.cuda.kernels.teamwork import GroupCode, team_count
+from arrkernel.cuda.kernels.tiles import Tiles
 from arrkernel.cuda.kernels.versions import ROW_BLOCK_THREADS, Version, group_within
 from arrkernel.cuda.plan import KernelLaunch
 from arrkernel.ir import (
@@ -77,7 +79,7 @@ class GridKernel:
         if self.rows:
             self.stage = around(self.rows, next(own_sweeps(self.rows.body.body)))
         self.private: Private | None = None
-        if not self.rows and version.group.threads <= WARP:
+        if not (self.rows or version.tiling) and version.group.threads <= WARP:
             self.private = privatise(job, stage.sweep)
         statements = stage.statements
         if self.private:
@@ -98,6 +100,8 @@ class GridKernel:
         group = self.version.group
         if self.private or group.threads > WARP:
             return self.private.threads if self.private else group.threads
+        if self.version.tiling:
+            return TILE_THREADS
         if group != THREAD:
             return ROW_BLOCK_THREADS
         if not has_loops(self.sweep.body):
@@ -135,14 +139,17 @@ class GridKernel:
             self._define(private.copy, f"threadIdx.x % {private.copies}", private.copies > 1)
             self._define(private.turn, "blockIdx.y", private.passes > 1)
             self.kernel.parallel = [Var("block")]
-            self.block.run(private.before)
+            self.block.run(private.before, private.sweep.free)
             self.block.barriers.sync()
         self.out.gap()
         inner = self.version.group
         if self.rows:
             inner = group_within(self.job, self.sweep, self.team, self.job.limits.multiprocessors)
         self.spread: Spread | None = None
-        totals, units = self._spread() if inner == THREAD else self._deal(inner)
+        if self.version.tiling:
+            totals, units = self._tile(self.version.tiling)
+        else:
+            totals, units = self._spread() if inner == THREAD else self._deal(inner)
         if private:
             self.block.barriers.sync()
             self.block.run(private.after)
@@ -200,46 +207,50 @@ class GridKernel:
         count = self._count() + f" * {teams}" * (teams > 1)
         return self.block.deal(self.sweep, inner, rank, count), self.sizes.chunks(total, teams)
 
+    def _tile(self, tiling: Tiling) -> tuple[Totals, Atom]:
+        pairs = all_pairs(self.job, self.sweep)
+        assert pairs is not None
+        tiles, totals = Tiles(self.block, pairs, tiling), self.block.start_totals(self.sweep)
+        self._loops, name = True, self.out.name("tile")
+        ctype, end = self.code.type_of(tiles.count), self.kernel.host(tiles.count, "tiles").text
+        with (
+            self.out.loop(ctype, name, self.part, end, self._count()),
+            self.kernel.within(self.sweep),
+        ):
+            tiles.emit(name, totals)
+        self.block.reduce_totals(totals)
+        return totals, tiles.count
+
     def _spread(self) -> tuple[Totals, Atom]:
         sweep, kernel, out = self.sweep, self.kernel, self.out
         each = layouts.survey(kernel, sweep)
-        rows = max(self.sizes.value(self.teams), 1)
-        layout = layouts.chunked_layout(
-            kernel, each, self.team, ceiling(2 * self.job.limits.multiprocessors, rows)
-        )
-        points = product(sweep.extents)
-        chunks = self.sizes.chunks(points, layout.chunk)
+        sharers = self.job.limits.multiprocessors * (1 if self._stays or sweep.scans else 2)
+        sharers = ceiling(sharers, max(self.sizes.estimate(self.teams), 1))
+        layout = layouts.planar_layout(kernel, each, self.team, sharers)
+        layout = layout or layouts.chunked_layout(kernel, each, self.team, sharers)
         spread = self.spread = Spread(self.block, each, layout, idle=self.block.idle)
+        chunks, ctype = spread.places.chunks(), spread.places.index_type
         spread.open(lambda scan, combiner: self._look_back(combiner, chunks))
-        ctype, size, end = spread.index_type, layout.chunk, self.code(points).text
-        part = f"({ctype}){self.part}" if ctype != "int" else self.part
-        self._loops = self._stays or (
-            contains(sweep, Alloc) and has_loops(sweep.body) and not sweep.scans
-        )
-        if not self._loops:
-            spread.chunk(f"{part} * {size}")
+        scale = "" if layout.across else f" * {layout.chunk}"
+        first = (self.part if ctype == "int" else f"({ctype}){self.part}") + scale
+        needs_scratch = contains(sweep, Alloc) and has_loops(sweep.body)
+        self._loops = self._stays or (needs_scratch and not sweep.scans)
+        if not self._loops and (not layout.across or chunks.interval[0] > 0):
+            spread.chunk(first)
         else:
-            start, first, step = out.name("start"), f"{part} * {size}", f"{self._count()} * {size}"
+            start, step = out.name("chunk" if layout.across else "start"), self._count() + scale
+            end = kernel.host(chunks if layout.across else product(sweep.extents), "chunks").text
             if not all(fold.operator.commutes for fold in sweep.folds):
-                share, stop = out.name("share"), out.name("end")
-                each_takes = (
-                    f"({kernel.host(chunks, 'chunks')} + {self._count()} - 1) / {self._count()}"
+                first, end = self.block.neighbours(
+                    self.part, self._count(), end, ctype, layout.chunk
                 )
-                out.line(
-                    f"const long long {share} = (long long)({each_takes}) * {size};  // Neighbouring chunks."
-                )
-                out.line(
-                    f"const {ctype} {stop} = min(({self.part} + 1) * {share}, (long long)({end}));"
-                )
-                first, end, step = f"min({self.part} * {share}, (long long){stop})", stop, str(size)
+                step = str(layout.chunk)
             with out.loop(ctype, start, first, end, step):
                 spread.chunk(start)
         if self._totals_are_scanned():
             spread.totals.clear()
         spread.close()
-        return {
-            fold: (spread.combiners[fold], total) for fold, total in spread.totals.items()
-        }, chunks
+        return {fold: (spread.combiners[fold], t) for fold, t in spread.totals.items()}, chunks
 
     def _look_back(self, combiner: Combiner, chunks: Atom) -> str:
         tiles = self.teams * self.sizes.compute("max", chunks, 1) * self.team.stride
@@ -315,6 +326,11 @@ class GridKernel:
             return (
                 "histogram",
                 f"each block makes {where} the bins in shared memory, since it updates each often.",
+            )
+        if tiling := self.version.tiling:
+            return "tiles", (
+                f"many points share each load of the fold, so a block brings {tiling.depth} steps at a"
+                f" time into shared memory, and a thread keeps {tiling.rows} by {tiling.columns} totals."
             )
         if self.spread is None:
             longest = max(likely_repeats(s, self.sizes) for s in own_sweeps(sweep.body.body))

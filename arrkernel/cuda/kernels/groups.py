@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 WARP = 32
 VECTOR_BYTES = 16
+SECTOR_BYTES = 32
 
 
 @dataclass(frozen=True)
@@ -38,12 +39,17 @@ THREAD = Group(1)
 @dataclass(frozen=True)
 class Layout:
     """A thread has `vectors` vectors of `width` neighbouring points each. A warp's vectors lie in
-    stripes, so each of its accesses is coalesced. If `is_whole`, one chunk covers the sweep."""
+    stripes, so each of its accesses is coalesced. If `is_whole`, one chunk covers the sweep.
+
+    With `across`, a chunk is a rectangle instead, that many threads wide, and a thread's vectors lie
+    one below another. Its columns are then the same for all of them.
+    """
 
     group: Group
     vectors: int
     width: int
     is_whole: bool = False
+    across: int = 0
 
     @property
     def items(self) -> int:
@@ -52,3 +58,8 @@ class Layout:
     @property
     def chunk(self) -> int:
         return self.group.size * self.items
+
+    @property
+    def down(self) -> int:
+        """How many threads high a rectangle is."""
+        return self.group.size // self.across

@@ -19,6 +19,7 @@ from arrkernel.ir import (
     ONE,
     Array,
     Atom,
+    Binder,
     Block,
     Check,
     Const,
@@ -81,13 +82,20 @@ class Kernel:
         self._written = self.storage.aliases.closure(effects(program).writes)
         self._parameters: dict[Atom | Array | Word, str] = {}
         self._names = {
-            param: self.out.name(param.name or "a" * isinstance(param, Array) or "n", True)
+            param: self.out.name(param.name or self._hint(param), everywhere=True)
             for param in sorted(program.body.free, key=self._position)
         }
         self._groups: dict[Group, str] = {}
         self._exchange_bytes = 0
         self._staging_bytes = 0
         self._block_scratch: list[tuple[Array, Atom]] = []
+
+    def _hint(self, param: Binder) -> str:
+        return "n" if isinstance(param, Var) else "out" if param in self._written else "given"
+
+    def name_of(self, array: Array) -> str:
+        """A stem for the names of what is made of an array."""
+        return array.name or self.pointers.get(array) or self._names.get(array, "temporary")
 
     def _position(self, param: object) -> tuple[int, str]:
         params = self.job.task.program.params

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 
-from arrkernel.cuda.kernels.groups import VECTOR_BYTES, WARP, Group, Layout
+from arrkernel.cuda.kernels.groups import SECTOR_BYTES, VECTOR_BYTES, WARP, Group, Layout
 from arrkernel.cuda.kernels.kernel import Kernel
-from arrkernel.cuda.kernels.sizes import ceiling
+from arrkernel.cuda.kernels.sizes import ceiling, power_of_two_above
 from arrkernel.cuda.kernels.surveys import Remembered, code_size, contains, has_loops
 from arrkernel.cuda.kernels.windows import Window, Windows, find_windows
 from arrkernel.ir import ZERO, Alloc, Const, Operator, Sweep, product
@@ -186,3 +186,48 @@ def chunked_layout(kernel: Kernel, each: Survey, group: Group, sharers: int = 1)
         return Layout(group, 1, blocked)
     items = min(items, _floor_power(points // (group.size * sharers)))
     return Layout(group, max(items // width, 1), width)
+
+
+def is_by_column(sweep: Sweep, window: Window) -> bool:
+    """Whether a window is the same in every row, as a broadcast operand is."""
+    return set(window.start.variables).isdisjoint(sweep.indices[:-1]) and not window.is_stored
+
+
+def planar_layout(kernel: Kernel, each: Survey, group: Group, sharers: int) -> Layout | None:
+    """Rectangular chunks, for a sweep with rows and columns whose order does not matter. They load
+    a broadcast operand once, find a stencil's neighbours in cache, and keep a transpose's sectors
+    whole."""
+    sweep, sizes, windows = each.sweep, kernel.sizes, each.windows.found
+    if len(sweep.indices) == 1 or group.stride > 1 or ordered_operators(sweep):
+        return None
+    rows, columns = (
+        math.prod(map(sizes.estimate, sweep.extents[:-1])),
+        sizes.estimate(sweep.extents[-1]),
+    )
+    flat = chunked_layout(kernel, each, group)
+    length = ceiling(columns, flat.width)
+    across = length if length <= 2 * WARP else WARP if flat.width > 1 or length < 256 else 2 * WARP
+    if sweep.extents[-1].variables:
+        across = power_of_two_above(across)
+    transposed = [
+        w.array.dtype.itemsize
+        for w in windows
+        if abs(sizes.guess(w.start.coefficient(sweep.indices[-2]))) == 1 < abs(sizes.guess(w.step))
+    ]
+    if transposed and length >= WARP // 4:
+        across = WARP // 4 if flat.width == 1 else WARP * max(*transposed, 4) // SECTOR_BYTES
+    while (
+        rows < group.size // max(across, 1) and across < length and group.size % (2 * across) == 0
+    ):
+        across *= 2
+    if across == 0 or rows < group.size // across:
+        return None
+    vectors = flat.vectors
+    if (shared := [w for w in windows if is_by_column(sweep, w)]) and not _is_one_at_a_time(sweep):
+        own = max(words_per_item([each]) - sum(_words(w.nbytes) for w in shared), 1)
+        code = code_size(sweep.body) + 1
+        vectors = max(vectors, min(8, min(32 // own, _MOST_CHUNK_CODE // code) // flat.width))
+    down = group.size // across
+    tiles = ceiling(rows, down) * ceiling(length, across)
+    vectors = _floor_power(min(vectors, rows // down, tiles // sharers))
+    return Layout(group, vectors, flat.width, across=across)

@@ -461,6 +461,16 @@ __device__ T reduce_partials(G& group, const T* partials, int count, Op op, T to
   return reduce(group, total, op);
 }
 
+//: Range share_of
+// Where order matters, each of `count` workers takes neighbouring units of the range up to `end`.
+template <class T> struct Range { T start, end; };
+
+template <class T> __device__ Range<T> share_of(T end, T rank, T count, int unit) {
+  const T units = (end + unit - 1) / unit, each = units / count, extra = units % count;
+  const T first = rank * each + minimum(rank, extra);
+  return {first * unit, minimum<T>((first + each + (rank < extra)) * unit, end)};
+}
+
 //: fail
 // Tell the host that a check has failed. The thread does no more work, but meets every barrier.
 __device__ inline bool fail(int* status, int check) {

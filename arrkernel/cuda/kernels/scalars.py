@@ -163,7 +163,7 @@ class Scalars:
             is_narrow = args[1].is_narrow and args[2].is_narrow
             return Code(f"{args[0].within(LOGIC)} ? {text}", CHOICE, is_narrow)
         if s.op == "cast":
-            if source == np.int32 and self.is_narrow(s.result):
+            if source == np.int32 and target == INT64:
                 return Code(args[0].text, args[0].level, is_narrow=True)
             code = args[0].cast("int" if self.is_narrow(s.result) else c_type(target))
             return Code(code.text, code.level, code.is_narrow and target == INT64)

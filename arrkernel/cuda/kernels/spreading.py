@@ -5,30 +5,30 @@ windows. A scan needs all the items at once, so it cuts the body into *phases*, 
 leaves for a later one waits in an array of registers.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from arrkernel.cuda.kernels import atomics
 from arrkernel.cuda.kernels.groups import VECTOR_BYTES, WARP, Layout
-from arrkernel.cuda.kernels.layouts import Route, Survey, is_aligned, route
-from arrkernel.cuda.kernels.scalars import UNARY, Code, Combiner, c_type
+from arrkernel.cuda.kernels.layouts import Route, Survey, is_aligned, is_by_column, route
+from arrkernel.cuda.kernels.places import Places
+from arrkernel.cuda.kernels.scalars import Code, Combiner, c_type
 from arrkernel.cuda.kernels.statements import ThreadCode
-from arrkernel.cuda.kernels.surveys import bound_inside
+from arrkernel.cuda.kernels.surveys import bound_inside, contains
 from arrkernel.cuda.kernels.windows import Window
 from arrkernel.ir import (
     FLOAT32,
-    INT64,
     Accumulate,
     Array,
     Atom,
     Binder,
+    Block,
     Fold,
     Load,
+    Loop,
     Scan,
     Stmt,
-    Var,
-    product,
+    effects,
     walk,
 )
 
@@ -46,6 +46,7 @@ class Spread:
         each: Survey,
         layout: Layout,
         held: dict[Window, str] | None = None,
+        reused: Sequence[Window] = (),
         idle: str = "",
     ) -> None:
         self.kernel, self.out, self.code = host.kernel, host.out, host.code
@@ -56,7 +57,7 @@ class Spread:
             for window in each.windows.found
             if (way := route(self.kernel, self.sweep, window, layout.group, layout.width))
             != Route.NONE
-            if window in self.held or layout.is_whole or layout.items > 1 or way != Route.SINGLY
+            if window in self.held or window in reused or layout.items > 1 or way != Route.SINGLY
         }
         self.unstored: set[Array] = set()
         self.combiners: dict[Scan | Fold, Combiner] = {}
@@ -65,11 +66,9 @@ class Spread:
         self._group = self.kernel.group(layout.group)
         self._thread = ThreadCode(self.kernel, "continue")
         self._thread.declares_arrays_first = bool(self.sweep.scans)
-        self._points = product(self.sweep.extents)
-        self._item = Var("item", INT64, (0, layout.items))
         self._stops = self.kernel.stops
         self._finishers: list[str] = []
-        self._first = ""
+        self.places = Places(self._thread, self.sweep, layout, idle)
 
     # Before and after the chunks
 
@@ -115,7 +114,10 @@ class Spread:
     def _open_run(self, s: Accumulate) -> None:
         combiner, array = self._thread.combiner(s.operator), s.arrays[0]
         bin_type = self.code.type_of(array.offset(array.shape))
-        update, run = self.out.name(f"update_{array.name}"), self.out.name(f"{array.name}_run")
+        update, run = (
+            self.out.name(f"update_{self.kernel.name_of(array)}"),
+            self.out.name(f"{self.kernel.name_of(array)}_run"),
+        )
         at, value = self.out.name("bin"), self.out.name("value")
         with self.out.scope(
             f"const auto {update} = [&]({bin_type} {at}, {combiner.ctype} {value})", "};"
@@ -147,26 +149,18 @@ class Spread:
 
     # One chunk
 
-    @property
-    def index_type(self) -> str:
-        return self.code.type_of(self.kernel.sizes.bound(self._points))
-
     def chunk(self, start: str = "") -> None:
-        layout = self.layout
-        self._first = self.out.name("first")
-        own = f"{self._group}.first<{layout.vectors}, {layout.width}>()"
-        self.out.line(
-            f"const {self.index_type} {self._first} = {start + ' + ' if start else ''}{own};"
-        )
-        item = self.out.name("item")
-        self.code.bind(self._item, item)
+        """`start` is the chunk's first point, or the number of a rectangle."""
+        places = self.places
+        places.enter(start)
         fresh = [window for window in self.routes if window not in self.held]
         for window in fresh:
-            name = self.held[window] = self.out.name(f"{window.array.name}_items")
-            self.out.line(f"{c_type(window.array.dtype)} {name}[{layout.items * window.width}];")
+            name = self.held[window] = self.out.name(f"{self.kernel.name_of(window.array)}_items")
+            count = self.layout.width if self._is_by_column(window) else self.layout.items
+            self.out.line(f"{c_type(window.array.dtype)} {name}[{count * window.width}];")
         for window in self.routes:
             for use, place in window.places.items():
-                at = self._item * window.width + place
+                at = self._register(window) + place
                 self.kernel.registers[use.access] = self.held[window], at, window.is_stored
         self._move([window for window in fresh if window.is_loaded], is_load=True)
         with self.kernel.within(self.sweep):
@@ -174,78 +168,43 @@ class Spread:
         self.out.span = self.sweep.span
         stored = [w for w in self.routes if w.is_stored and w.array not in self.unstored]
         self._move(stored, is_load=False)
-        self.out.release(item)
+        places.leave()
 
-    @contextmanager
-    def _each(
-        self, wanted: Iterable[Binder], by_vector: bool, may_stop: bool = False
-    ) -> Iterator[str]:
-        """A loop over the items, or the vectors, that are within the sweep. It defines the `wanted`
-        indices, and gives the position."""
-        layout, indices, wanted = self.layout, self.sweep.indices, set(wanted)
-        item, step = self.code(self._item), layout.width if by_vector else 1
-        is_flat = len(indices) == 1
-        stripe = f" + {item} / {layout.width} * {layout.group.lanes * layout.width}"
-        in_vector = f" + {item} % {layout.width}" if layout.vectors > 1 else f" + {item}"
-        if by_vector or layout.width == 1:
-            stripe, in_vector = (
-                f" + {item}" + f" * {layout.group.lanes}" * (layout.group.lanes > 1),
-                "",
-            )
-        position = self._first + stripe * (layout.vectors > 1) + in_vector * is_flat
-        points = self._points.interval[0] if not self._points.variables else 0
-        is_exact = points > 0 and points % layout.chunk == 0
-        with self.out.scope(
-            f"for (int {item} = 0; {item} < {layout.items}; {item}{f' += {step}' if step > 1 else '++'})",
-            pragma="unroll",
-        ):
-            point = self.out.index_name(indices[0].name) if is_flat else self.out.name("point")
-            ctype = (
-                self.index_type
-                if is_flat
-                else {"int": "unsigned"}.get(self.index_type, "long long")
-            )
-            if not is_exact or not wanted.isdisjoint(indices):
-                self.out.line(f"const {ctype} {point} = {position};")
-            skips = [f"{point} >= {self.code(self._points)}"] * (not is_exact)
-            skips += [self.idle] * bool(self.idle) + ["stopped"] * may_stop
-            if skips:
-                self.out.line(f"if ({' || '.join(skips)}) continue;")
-            if is_flat:
-                self.code.codes[indices[0]] = Code(point, is_narrow=ctype == "int")
-            else:
-                unflatten(
-                    self._thread, self.sweep.indices, self.sweep.extents, point, wanted, in_vector
-                )
-            yield point
+    def _is_by_column(self, window: Window) -> bool:
+        return bool(self.layout.across) and is_by_column(self.sweep, window)
+
+    def _register(self, window: Window) -> Atom:
+        places = self.places
+        return (places.in_vector if self._is_by_column(window) else places.item) * window.width
 
     def _move(self, windows: Sequence[Window], is_load: bool) -> None:
-        for way in (Route.DIRECT, Route.SINGLY):
-            if not (chosen := [window for window in windows if self.routes[window] == way]):
+        alike: dict[tuple[Route, bool], list[Window]] = {}
+        for window in windows:
+            alike.setdefault((self.routes[window], self._is_by_column(window)), []).append(window)
+        for (way, by_column), chosen in alike.items():
+            if way == Route.STAGED:
+                for window in chosen:
+                    self._stage(window, is_load)
                 continue
             wanted = [var for window in chosen for var in window.start.variables]
-            with self._each(wanted, by_vector=way == Route.DIRECT) as point:
+            with self.places.each(wanted, way == Route.DIRECT, only_first=by_column):
                 for window in chosen:
                     self.out.span = next(iter(window.places)).access.span or self.sweep.span
                     memory = f"{self.kernel.pointer(window.array)}[{self.code(window.start)}]"
-                    pair = [f"{self.held[window]}[{self.code(self._item * window.width)}]", memory]
-                    target, source = pair if is_load else pair[::-1]
+                    register = f"{self.held[window]}[{self.code(self._register(window))}]"
+                    target, source = (register, memory) if is_load else (memory, register)
                     if way == Route.SINGLY:
                         self.out.line(f"{target} = {source};")
                     else:
-                        call = (
-                            f"{'load' if is_load else 'store'}<{self.layout.width * window.width}>"
-                        )
-                        self.out.line(f"{call}(&{target}, &{source}{self._count(window, point)});")
-        for window in windows:
-            if self.routes[window] == Route.STAGED:
-                self._stage(window, is_load)
+                        count = self.layout.width * window.width
+                        call = f"{'load' if is_load else 'store'}<{count}>"
+                        self.out.line(f"{call}(&{target}, &{source}{self._count(window)});")
 
-    def _count(self, window: Window, point: str) -> str:
+    def _count(self, window: Window) -> str:
         """The argument for how many elements are left, where a vector may be cut short."""
         if self.kernel.sizes.divides(self.layout.width, self.sweep.extents[-1]):
             return ""
-        left = f"{self.code(self._points)} - {point}"
+        left = f"{self.code(self.sweep.extents[0])} - {self.code(self.sweep.indices[0])}"
         return f", {left}" if window.width == 1 else f", ({left}) * {window.width}ll"
 
     def _stage(self, window: Window, is_load: bool) -> None:
@@ -261,11 +220,13 @@ class Spread:
             lane = f"({stripe} * 32 - {self._group}.lane())" + f" * {layout.width}" * (
                 layout.width > 1
             )
-            self.out.line(f"const long long {name} = {self._first} + {lane};  // The warp's first.")
+            self.out.line(
+                f"const long long {name} = {self.places.first} + {lane};  // The warp's first."
+            )
             self.code.codes[index] = Code(name)
             memory = f"&{self.kernel.pointer(window.array)}[{self.code(window.start)}]"
             items = f"&{self.held[window]}[{stripe} * {count}]"
-            left = f"({self.code(self._points)} - {name})" + f" * {window.width}" * (
+            left = f"({self.code(self.sweep.extents[0])} - {name})" + f" * {window.width}" * (
                 window.width > 1
             )
             call = f"read({items}, {memory}" if is_load else f"write({memory}, {items}"
@@ -285,7 +246,7 @@ class Spread:
         self, statements: Sequence[Stmt], parts: Sequence[Scan | Fold], later: set[Binder]
     ) -> None:
         """Run statements on each item, then the scan or the folds that take their values."""
-        thread, item, count = self._thread, self.code(self._item), self.layout.items
+        thread, item, count = self._thread, self.places.item_name, self.layout.items
         if not statements and not parts:
             return
         waiting = {
@@ -300,7 +261,7 @@ class Spread:
         values = [value for part in parts for value in part.values]
         wanted = [var for s in (*statements, *parts) for var in s.free]
         may_stop = self.kernel.stops > self._stops  # In an earlier phase.
-        with self._each(wanted, by_vector=False, may_stop=may_stop):
+        with self.places.each(wanted, is_stoppable=may_stop, may_leave=_may_leave(statements)):
             thread.block(statements, [*values, *waiting])
             for binder, name in waiting.items():
                 self.out.line(f"{name}[{item}] = {thread.spell(binder)};")
@@ -345,7 +306,7 @@ class Spread:
         if isinstance(part, Scan):
             self.out.span = part.span or self.sweep.span
             self.out.statement(f"scan{arguments}, {combiner.typed_neutral}, {self.carries[part]});")
-            self._thread.bind_total(part, combiner, f"{target}[{self.code(self._item)}]")
+            self._thread.bind_total(part, combiner, f"{target}[{self.places.item_name}]")
         elif (total := self.totals[part]) != target:
             value = target if part.operator.commutes else f"reduce_in_order{arguments})"
             joined = (
@@ -356,22 +317,6 @@ class Spread:
             self.out.statement(f"{total} = {joined};")
 
 
-def unflatten(
-    thread: ThreadCode,
-    indices: Sequence[Var],
-    extents: Sequence[Atom],
-    point: str,
-    wanted: Iterable[Binder],
-    last_addend: str = "",
-) -> None:
-    """Define the `wanted` indices of the point that has a given number in row-major order."""
-    wanted = set(wanted)
-    names = [thread.out.index_name(index.name) for index in indices]
-    for axis, (index, name) in enumerate(zip(indices, names)):
-        if index in wanted:
-            step = product(extents[axis + 1 :])
-            text = point + (f" / {thread.code(step).within(UNARY)}" if step != 1 else "")
-            text += f" % {thread.code(extents[axis]).within(UNARY)}" if axis else ""
-            text += last_addend if axis == len(indices) - 1 else ""
-            thread.out.line(f"const {thread.code.type_of(index)} {name} = {text};")
-            thread.code.bind(index, name)
+def _may_leave(statements: Sequence[Stmt]) -> bool:
+    block = Block(tuple(statements))
+    return effects(block).checks or contains(block, Loop)

@@ -67,7 +67,12 @@ class ThreadCode:
             self.out.span = s.span or outer_span
             if isinstance(s, Op):
                 code = self.code.op(s)
-                if s.result in inlined and len(code.text) <= _LONGEST_INLINED:
+                is_alias = (
+                    s.op == "cast"
+                    and code.text == self.code(s.args[0]).text
+                    and code.level == PRIMARY
+                )
+                if is_alias or (s.result in inlined and len(code.text) <= _LONGEST_INLINED):
                     self.code.codes[s.result] = code
                 else:
                     self.define(s.result, code)
@@ -161,12 +166,16 @@ class ThreadCode:
 
     def load(self, s: Load) -> None:
         if s not in self.kernel.registers:
-            self.define(s.result, self.kernel.element(s.array, s.indices), f"{s.array.name}_at")
+            self.define(
+                s.result,
+                self.kernel.element(s.array, s.indices),
+                f"{self.kernel.name_of(s.array)}_at",
+            )
             return
         name, index, may_change = self.kernel.registers[s]
         self.code.codes[s.result] = Code(f"{name}[{self.code(index)}]")
         if may_change:
-            self.define(s.result, self.code(s.result), f"{s.array.name}_at")
+            self.define(s.result, self.code(s.result), f"{self.kernel.name_of(s.array)}_at")
 
     def store(self, s: Store, condition: str = "") -> None:
         if s in self.kernel.registers:

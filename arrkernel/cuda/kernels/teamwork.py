@@ -14,9 +14,10 @@ from arrkernel.cuda.kernels.barriers import LEADER, Barriers, Touch
 from arrkernel.cuda.kernels.groups import THREAD, Group, Layout
 from arrkernel.cuda.kernels.kernel import Kernel
 from arrkernel.cuda.kernels.layouts import Route, Survey
+from arrkernel.cuda.kernels.places import unflatten
 from arrkernel.cuda.kernels.scalars import Code, Combiner, c_type
 from arrkernel.cuda.kernels.sizes import ceiling
-from arrkernel.cuda.kernels.spreading import Spread, unflatten
+from arrkernel.cuda.kernels.spreading import Spread
 from arrkernel.cuda.kernels.statements import ThreadCode
 from arrkernel.cuda.kernels.surveys import (
     accesses,
@@ -67,6 +68,7 @@ class GroupCode(ThreadCode):
         self.barriers = Barriers(kernel.storage, lambda: self.out.line(f"{self.name}.sync();"))
         self._surveys: dict[Sweep, Survey] = {}
         self._whole: dict[Sweep, Layout] = {}
+        self._uses: Counter[Hashable] = Counter()  # How many sweeps have each window.
         self._in_registers: dict[Array, int] = {}  # With how many elements each thread has.
         self._held: dict[Hashable, tuple[Array, str]] = {}  # Windows that registers still hold.
 
@@ -80,16 +82,19 @@ class GroupCode(ThreadCode):
         for surveys in alike.values():
             if layout := layouts.whole_layout(self.kernel, surveys, self.group):
                 self._whole.update((each.sweep, layout) for each in surveys)
-        self._find_register_arrays(Block(tuple(statements)))
+        keep = list(keep)
+        self._find_register_arrays(Block(tuple(statements)), keep)
         self.block(statements, keep)
 
-    def _find_register_arrays(self, block: Block) -> None:
+    def _find_register_arrays(self, block: Block, keep: list[Value]) -> None:
         """Those of which every access is to the same window of sweeps that one chunk covers."""
         strangers = Counter(array for access in accesses(block) for array in arrays_of(access))
+        strangers.update(array for array in keep if isinstance(array, Array))
         keys: dict[Array, dict[Hashable, int]] = {}
         for sweep in own_sweeps(block.body):
             for window in self._surveys[sweep].windows.found if sweep in self._whole else ():
                 layout = self._whole[sweep]
+                self._uses[self._key(sweep, window)] += 1
                 is_steady = set(window.start.variables) <= {
                     *sweep.indices,
                     *variables_of(window.array),
@@ -99,10 +104,10 @@ class GroupCode(ThreadCode):
                     strangers[window.array] -= len(window.places)
                     count = layout.items * window.width
                     keys.setdefault(window.array, {})[self._key(sweep, window)] = count
-        for s in walk(block):
-            if isinstance(s, Alloc) and not strangers[s.array] and len(keys.get(s.array, ())) == 1:
-                if self.kernel.storage.aliases.is_alone(s.array):
-                    (self._in_registers[s.array],) = keys[s.array].values()
+        for array in (s.array for s in walk(block) if isinstance(s, Alloc)):
+            is_alone = self.kernel.storage.aliases.is_alone(array)
+            if is_alone and not strangers[array] and len(keys.get(array, ())) == 1:
+                (self._in_registers[array],) = keys[array].values()
 
     def _key(self, sweep: Sweep, window: Window) -> Hashable:
         return (
@@ -259,7 +264,8 @@ class GroupCode(ThreadCode):
         keys = {window: self._key(s, window) for window in each.windows.found if layout.is_whole}
         held = {window: self._held[key][1] for window, key in keys.items() if key in self._held}
         held |= {w: self.kernel.pointers[w.array] for w in keys if w.array in self._in_registers}
-        spread = Spread(self, each, layout, held, self.idle)
+        reused = [window for window, key in keys.items() if self._uses[key] > 1]
+        spread = Spread(self, each, layout, held, reused, self.idle)
         spread.unstored = set(self._in_registers)
         self.barriers.before(self._outside(s, self._spread_touches(spread)))
         spread.open()
@@ -267,7 +273,7 @@ class GroupCode(ThreadCode):
             spread.chunk()
         else:
             start, end = self.out.name("start"), self.code(product(s.extents)).text
-            with self.out.loop(spread.index_type, start, "0", end, str(layout.chunk)):
+            with self.out.loop(spread.places.index_type, start, "0", end, str(layout.chunk)):
                 spread.chunk(start)
         spread.close()
         if any(fold.operator.commutes for fold in s.folds):
@@ -281,7 +287,8 @@ class GroupCode(ThreadCode):
 
     def _spread_touches(self, spread: Spread) -> Iterator[Touch]:
         sweep, housed = spread.sweep, set()
-        for window, way in spread.routes.items():
+        for window in self._surveys[sweep].windows.found:
+            way = spread.routes.get(window)
             housed.update(use.access for use in window.places)
             if window.is_stored or window not in spread.held:
                 start = _anonymous(sweep, window.start)
@@ -290,30 +297,25 @@ class GroupCode(ThreadCode):
                 yield Touch(
                     window.array, window.is_stored, way != Route.STAGED and owner, variables
                 )
-        for access in accesses(sweep):
-            if access not in housed:
-                yield from (Touch(a, not isinstance(access, Load)) for a in arrays_of(access))
+        yield from (
+            touch
+            for access in accesses(sweep)
+            if access not in housed
+            for touch in _touches(access, None)
+        )
 
     def deal(
         self, s: Sweep, inner: Group, rank: str, count: str
     ) -> dict[Fold, tuple[Combiner, str]]:
         """Give each point of a sweep to a smaller group. This one is number `rank` of `count`
         teams. Afterwards, all of this group's threads have the totals of the points that it had."""
-        totals = {}
-        for fold in s.folds:
-            combiner = self.combiner(fold.operator, fold.results[0])
-            totals[fold] = combiner, self.start_total(fold, combiner)
+        totals = self.start_totals(s)
         row = GroupCode(self.kernel, inner, "break")
         teams = team_count(self.kernel, s, inner)
         ctype, end = self.code.type_of(self.kernel.sizes.bound(teams)), self.code(teams).text
         start, step = rank, count
         if not all(fold.operator.commutes for fold in s.folds):  # Each takes neighbouring points.
-            share, stop = self.out.name("share"), self.out.name("end")
-            self.out.line(f"const long long {share} = ({end} + {count} - 1) / ({count});")
-            self.out.line(
-                f"const {ctype} {stop} = min(({rank} + 1) * {share}, (long long)({end}));"
-            )
-            start, end, step = f"min(({rank}) * {share}, (long long){stop})", stop, "1"
+            (start, end), step = self.neighbours(rank, count, end, ctype), "1"
         is_plain = len(s.indices) == 1 and inner.stride == 1
         name = self.out.index_name(s.indices[0].name) if is_plain else self.out.name("row")
         with self.out.loop(ctype, name, start, end, step), self.kernel.within(s):
@@ -327,10 +329,26 @@ class GroupCode(ThreadCode):
                 lambda array: not own.isdisjoint(self.kernel.storage.origins.of(array))
             )
         for combiner, total in totals.values():
-            self.kernel.exchanges(self.group, combiner.nbytes)
             self.out.line(f"if ({row.name}.rank() > 0) {total} = {combiner.neutral};")
-            self.out.statement(f"{total} = reduce({self.name}, {total}, {combiner.function});")
+        self.reduce_totals(totals)
         return totals
+
+    def start_totals(self, s: Sweep) -> dict[Fold, tuple[Combiner, str]]:
+        combiners = {fold: self.combiner(fold.operator, fold.results[0]) for fold in s.folds}
+        return {fold: (each, self.start_total(fold, each)) for fold, each in combiners.items()}
+
+    def reduce_totals(self, totals: dict[Fold, tuple[Combiner, str]]) -> None:
+        for combiner, total in totals.values():
+            self.kernel.exchanges(self.group, combiner.nbytes)
+            self.out.statement(f"{total} = reduce({self.name}, {total}, {combiner.function});")
+
+    def neighbours(
+        self, rank: str, count: str, end: str, ctype: str, unit: int = 1
+    ) -> tuple[str, str]:
+        """The start and end of the `rank`th of `count` ranges of whole units that cover `0 .. end`."""
+        name = self.out.name("own")
+        self.out.line(f"const auto {name} = share_of<{ctype}>({end}, {rank}, {count}, {unit});")
+        return f"{name}.start", f"{name}.end"
 
     def enter(self, s: Sweep, team: str, ctype: str) -> None:
         """Define the indices of this group's point of a sweep, given the number of its team."""

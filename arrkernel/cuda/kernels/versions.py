@@ -10,9 +10,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
-from arrkernel.cuda.kernels.groups import THREAD, VECTOR_BYTES, WARP, Group
+from arrkernel.cuda.kernels.groups import SECTOR_BYTES, THREAD, VECTOR_BYTES, WARP, Group
 from arrkernel.cuda.kernels.kernel import Job
 from arrkernel.cuda.kernels.layouts import MOST_STAGED_BYTES, ordered_operators
+from arrkernel.cuda.kernels.pairs import (
+    TILE_THREADS,
+    AllPairs,
+    Tiling,
+    all_pairs,
+    step_cost,
+    tilings,
+)
 from arrkernel.cuda.kernels.sizes import ceiling, power_of_two_above
 from arrkernel.cuda.kernels.stages import around
 from arrkernel.cuda.kernels.surveys import (
@@ -30,7 +38,6 @@ from arrkernel.cuda.kernels.surveys import (
 from arrkernel.ir import Aliases, Alloc, Array, Block, Load, Loop, Sweep, Var, effects, walk
 
 # Times are in cycles.
-_SECTOR = 32
 _BYTES_PER_CYCLE = 13.5  # For each multiprocessor, when all of them are busy.
 _LONE_BYTES_PER_CYCLE = 40
 _ISSUES_PER_CYCLE = 3
@@ -52,6 +59,7 @@ class Version:
 
     group: Group
     is_split: bool = False
+    tiling: Tiling | None = None
 
 
 @dataclass(frozen=True)
@@ -90,7 +98,7 @@ def _footprint(group: Group, along: int, across: int, nbytes: int, lanes: int) -
         for team in range(4)
     ]
     sectors = sum(
-        len({(at + end) // _SECTOR for at in s for end in (0, nbytes - 1)}) for s in samples
+        len({(at + end) // SECTOR_BYTES for at in s for end in (0, nbytes - 1)}) for s in samples
     )
     return sectors / len(samples), len({at // 128 for at in samples[1]})
 
@@ -223,7 +231,7 @@ class Nest:
             ]
             seen |= phase.streams if is_held else set()
             for stream in fresh:
-                touched, lines = self._traffic(stream, phase, group, items)
+                touched, lines = self._traffic(stream, phase, group, parts)
                 is_cached = stream.across == 0 and stream.array not in self._local
                 sectors += phase.times * touched * (not is_cached)
                 instructions += phase.times * lines * _ISSUES_PER_CYCLE
@@ -245,22 +253,23 @@ class Nest:
         bandwidth = min(multiprocessors * _BYTES_PER_CYCLE, busy * _LONE_BYTES_PER_CYCLE)
         waves = max(threads / (multiprocessors * resident), 1)
         times = (
-            warps * sectors * _SECTOR / bandwidth,
+            warps * sectors * SECTOR_BYTES / bandwidth,
             warps * instructions / (busy * _ISSUES_PER_CYCLE),
             waves * (waiting + instructions * _CYCLES_PER_INSTRUCTION),
         )
         return 0.75 * max(times) + 0.25 * sum(times)
 
     def _traffic(
-        self, stream: _Stream, phase: _Phase, group: Group, items: int
+        self, stream: _Stream, phase: _Phase, group: Group, parts: int
     ) -> tuple[float, float]:
         """The sectors and lines that a warp touches for all of its items."""
+        items = ceiling(phase.points, group.size * parts)
         size, along, across = stream.array.dtype.itemsize, stream.along, stream.across
         if stream.array in self._local:
             across = self._local_bytes[stream.array] // size
-        if group == THREAD and phase.is_unrolled and along and across * size <= MOST_STAGED_BYTES:
-            if across == along * phase.points:
-                return across * size * WARP / _SECTOR, 3 * across * size * WARP / 128
+        is_staged = group == THREAD and phase.is_unrolled and across == along * phase.points
+        if is_staged and 0 < across * size <= MOST_STAGED_BYTES:
+            return across * size * WARP / SECTOR_BYTES, 3 * across * size * WARP / 128
         width = VECTOR_BYTES // size if along == 1 and group.stride == 1 and group != THREAD else 1
         while width > 1 and (across % width or width >= 2 * items):
             width //= 2
@@ -271,13 +280,8 @@ class Nest:
         used = (
             self.columns / (ceiling(self.columns, group.stride) * group.stride) if is_padded else 1
         )
-        share = (
-            phase.points / max(items * group.size, 1)
-            if items * group.size < 2 * phase.points
-            else 1
-        )
-        accesses_made = items / width if share == 1 else items * share / width * group.lanes / lanes
-        return sectors * used * accesses_made, lines * ceiling(items, width)
+        made = phase.points / (parts * group.warps * lanes * width)
+        return sectors * used * made, lines * ceiling(items, width)
 
     def groups(self, most_threads: int) -> Iterator[Group]:
         for stride in (1, *self.strides()):
@@ -285,6 +289,33 @@ class Nest:
             while size * stride <= most_threads and (size == 1 or size < 2 * self.longest):
                 yield Group(size, stride)
                 size *= 2
+
+
+def _tiled_time(job: Job, pairs: AllPairs, tiling: Tiling) -> float:
+    estimate, multiprocessors = job.sizes.estimate, job.limits.multiprocessors
+    shape = TILE_THREADS // tiling.across * tiling.rows, tiling.across * tiling.columns
+    tiles = math.prod(map(estimate, pairs.batch.values()))
+    tiles *= math.prod(
+        ceiling(estimate(side.extent), size) for side, size in zip(pairs.sides, shape)
+    )
+    length = estimate(pairs.row.sweep.extents[0])
+    steps = ceiling(length, 1 if pairs.columns else tiling.across)
+    points = tiling.rows * tiling.columns
+    reads = len(pairs.common) + sum(
+        len(side.loads) * ceiling(each, 4)
+        for side, each in zip(pairs.sides, (tiling.rows, tiling.columns))
+    )
+    around_fold = running_time(Block(pairs.row.prologue + pairs.row.epilogue), job.sizes)
+    if not pairs.columns:
+        around_fold += round(math.log2(tiling.across)) * (step_cost(pairs) + _SHUFFLE_COST)
+    instructions = (
+        steps * (points * step_cost(pairs) + 3 * reads) + points * around_fold + 4 * _SETUP_COST
+    )
+    rounds = ceiling(tiles, multiprocessors)
+    issuing = rounds * TILE_THREADS / WARP * instructions / _ISSUES_PER_CYCLE
+    slices = ceiling(length, tiling.depth) + 1
+    waiting = ceiling(rounds, 3) * max(slices * _MEMORY_LATENCY, instructions)
+    return 0.75 * max(issuing, waiting) + 0.25 * (issuing + waiting)
 
 
 def _has_inner_work(sweep: Sweep) -> bool:
@@ -303,7 +334,11 @@ def candidates(job: Job, sweep: Sweep) -> dict[Version, float]:
             Version(Group(512 // stride, stride), is_split=True) for stride in nest.strides()
         ]
     resident = int(limits.threads_per_multiprocessor * _RESIDENT_SHARE)
-    return {version: nest.time(version, limits.multiprocessors, resident) for version in versions}
+    times = {version: nest.time(version, limits.multiprocessors, resident) for version in versions}
+    if pairs := all_pairs(job, sweep):
+        for tiling in tilings(job, pairs):
+            times[Version(THREAD, tiling=tiling)] = _tiled_time(job, pairs, tiling)
+    return times
 
 
 def cheapest(job: Job, sweep: Sweep) -> Version:
