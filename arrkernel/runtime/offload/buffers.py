@@ -65,6 +65,13 @@ class Buffer:
         # Where the caller's bytes are not all ours to write: the arrays that are.
         self.written_views: list[tuple[int, Layout]] | None = None
 
+    def lent(self, address: int, arrays: Sequence[Any]) -> "Buffer":
+        """Stand for the memory of the caller's device arrays."""
+        self.home, self.is_on_device = "device", True
+        self.address, self.memory = address, arrays[0].owner
+        self.is_writeable = arrays[0].writeable or any(array.writeable for array in arrays)
+        return self
+
     def filled(self, value: np.generic) -> "Buffer":
         self.host = np.full(self.nbytes // value.itemsize, value).view(_BYTE)
         self.is_on_host = True
@@ -175,19 +182,14 @@ def admit(transport: Transport, arrivals: Sequence[Arrival]) -> list[Pointer]:
             end += 1
         members = [(place[3] - low, arrivals[place[4]]) for place in places[first:end]]
         buffer = Buffer(transport, members[0][1].name, high - low)
-        (_lend_device_memory if is_remote else _lend_host_memory)(buffer, low, members)
+        if is_remote:
+            buffer.lent(low, [arrival.array for _, arrival in members])
+        else:
+            _lend_host_memory(buffer, low, members)
         for place in places[first:end]:
             pointers[place[4]] = buffer, place[3] - low
         first = end
     return pointers
-
-
-def _lend_device_memory(buffer: Buffer, start: int, members: list[tuple[int, Arrival]]) -> None:
-    arrays: list[Any] = [each.array for _, each in members]
-    buffer.home, buffer.is_on_device = "device", True
-    buffer.memory = arrays[0].owner
-    buffer.is_writeable = any(array.writeable for array in arrays)
-    buffer.address = start
 
 
 def _lend_host_memory(buffer: Buffer, start: int, members: list[tuple[int, Arrival]]) -> None:
@@ -215,36 +217,40 @@ def locate(
     return pointers
 
 
-def deliver(results: Sequence[tuple[Buffer, int, Layout]], keep: bool) -> list[Any]:
-    """The arrays for the caller. Those that share a buffer share memory."""
-    spans: dict[Buffer, list[tuple[int, int]]] = {}
-    for buffer, at, layout in results:
-        spans.setdefault(buffer, []).append(layout.span(at))
-    arrived: dict[Buffer, tuple[np.ndarray, int]] = {}
-    delivered: list[Any] = []
-    for buffer, at, layout in results:
-        transport = buffer.transport
+def deliver(results: Sequence[Any], keep: bool) -> tuple[Any, ...]:
+    """Results for the caller: each (buffer, offset, layout) becomes an array."""
+    delivered = list(results)
+    to_download: dict[Buffer, list[int]] = {}
+    for number, result in enumerate(results):
+        if type(result) is not tuple:
+            continue
+        buffer, at, layout = result
         if buffer.home == "device" or (keep and buffer.home is None):
             address = buffer.for_reading() + at
-            geometry = layout.shape, layout.dtype, layout.byte_strides
-            there = DeviceArray(transport.device, buffer.memory, address, *geometry)
-            there.writeable = buffer.is_writeable
-            delivered.append(there)
+            geometry = layout.shape, layout.dtype, layout.byte_strides, buffer.is_writeable
+            device = buffer.transport.device
+            delivered[number] = DeviceArray(device, buffer.memory, address, *geometry)
         elif buffer.is_on_host or not buffer.is_on_device or buffer.home:
-            delivered.append(buffer.host_array(at, layout))
-        elif len(spans[buffer]) == 1 and (array := _dense_array(layout)) is not None:
-            transport.download(buffer.name, buffer.address + at, array.ravel("K"))
-            delivered.append(array)
+            delivered[number] = buffer.host_array(at, layout)
         else:
-            if buffer not in arrived:
-                filled = [span for span in spans[buffer] if span[0] < span[1]] or [(0, 0)]
-                low, high = min(span[0] for span in filled), max(span[1] for span in filled)
-                part = np.empty(high - low, _BYTE)
-                transport.download(buffer.name, buffer.address + low, part)
-                arrived[buffer] = part, address_of(part) - low
-            part, origin = arrived[buffer]
-            delivered.append(layout.over(part, origin + at))
-    return delivered
+            to_download.setdefault(buffer, []).append(number)
+    for buffer, numbers in to_download.items():
+        arrays = _downloaded(buffer, [results[number][1:] for number in numbers])
+        for number, array in zip(numbers, arrays):
+            delivered[number] = array
+    return tuple(delivered)
+
+
+def _downloaded(buffer: Buffer, views: Sequence[tuple[int, Layout]]) -> list[np.ndarray]:
+    """Only the part of a buffer that the views span. They share memory on the host too."""
+    if len(views) == 1 and (array := _dense_array(views[0][1])) is not None:
+        buffer.transport.download(buffer.name, buffer.address + views[0][0], array.ravel("K"))
+        return [array]
+    spans = [layout.span(at) for at, layout in views if all(layout.shape)] or [(0, 0)]
+    low, high = min(span[0] for span in spans), max(span[1] for span in spans)
+    part = np.empty(high - low, _BYTE)
+    buffer.transport.download(buffer.name, buffer.address + low, part)
+    return [layout.over(part, address_of(part) - low + at) for at, layout in views]
 
 
 def _dense_array(layout: Layout) -> np.ndarray | None:

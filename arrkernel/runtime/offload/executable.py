@@ -15,6 +15,7 @@ from arrkernel.lower.executable import Copy, Launch
 from arrkernel.runtime.offload.buffers import (
     VECTOR_BYTES,
     Arrival,
+    Buffer,
     Layout,
     admit,
     deliver,
@@ -33,6 +34,7 @@ from arrkernel.runtime.offload.text import Text
 from arrkernel.runtime.offload.transport import Transport, kept_scratch
 from arrkernel.runtime.targets import device_for, needs_waiting
 
+_NONE: frozenset[Array] = frozenset()
 _CONVERSIONS = {"b": "bool", "i": "int", "u": "int", "f": "float"}
 
 
@@ -67,40 +69,84 @@ class DeviceExecutable:
         self._unpack = _argument_reader(program)
         self._variants: dict[Any, Callable[..., Any]] = {}
         self._latest = Transport(device)
-        self._variant(self._sparse, frozenset())
+        self._uses_cpu = False
+        self._variant(self._sparse, _NONE)
 
     def _variant(self, packed: frozenset[Array], misaligned: frozenset[Array]) -> Any:
         key = packed, misaligned | self._overlapping
         if key not in self._variants:
             program = _with_packed(self._program, packed)
             try:
-                self._variants[key] = _compile(program, self._device, key[1], self._merge)
+                self._variants[key] = self._compile(program, key[1], self._merge)
             except CompileError:
                 if not self._merge:
                     raise
                 # The generator may refuse a combination, and still take its sweeps one at a time.
-                self._variants[key] = _compile(program, self._device, key[1], merge=False)
+                self._variants[key] = self._compile(program, key[1], merge=False)
         return self._variants[key]
+
+    def _compile(
+        self, program: Program, misaligned_params: frozenset[Array], merge: bool
+    ) -> Callable[..., Any]:
+        host = partition(program, merge)
+        misaligned = misaligned_arrays(host.body, misaligned_params) | set(host.slots)
+        calls = [step for step in host_steps(host.body) if isinstance(step, KernelCall | CpuCall)]
+        programs = {call: closed(program.name, call.body, host.aliases) for call in calls}
+        code: dict[Stmt, Any] = {
+            call: KernelCode(call, programs[call], misaligned, self._device)
+            for call in calls
+            if isinstance(call, KernelCall)
+        }
+        for kernels in code.values():  # Only now, as the generator might have refused any of them.
+            kernels.load()
+        for call in calls:
+            if isinstance(call, CpuCall):
+                code[call] = CpuCode(programs[call])
+                self._uses_cpu = True
+        params = sorted(program.params, key=lambda param: not isinstance(param, Array))
+        return Script(host.slots, code).build(params, host.body)
 
     def run(self, *arguments: Any) -> tuple[Any, ...]:
         device = self._device
         remote = [value for value in arguments if type(value) is DeviceArray]
-        if any(array.device is not device for array in remote):
-            return on_host(self.run, arguments, {})
+        must_wait = False
+        for array in remote:
+            if array.device is not device:
+                return on_host(self.run, arguments, {})
+            must_wait = must_wait or needs_waiting(array)
         with device:
-            self._latest = Transport(device)
+            transport = self._latest = Transport(device)
             try:
-                results = self._run(arguments, self._keep or bool(remote))
-                if remote and any(map(needs_waiting, remote)):
+                if len(remote) == len(self._arrays):
+                    results = self._run_in_place(transport, arguments, remote)
+                else:
+                    results = self._run_with_copies(transport, arguments)
+                delivered = deliver(results, self._keep or bool(remote))
+                if must_wait:
                     device.synchronize()
             except BaseException as error:
                 kept_scratch(device).clear()
                 if isinstance(error, KeyboardInterrupt):
                     _stop_kernels(device)
                 raise
-        return results
+        return delivered
 
-    def _run(self, arguments: tuple[Any, ...], keep: bool) -> tuple[Any, ...]:
+    def _run_in_place(
+        self, transport: Transport, arguments: tuple[Any, ...], arrays: list[DeviceArray]
+    ) -> list[Any]:
+        """The quick way: arrays that never leave the device need no care, even if they overlap."""
+        pointers: list[Any] = []
+        misaligned = _NONE
+        for param, array in zip(self._arrays, arrays):
+            pointers += Buffer(transport, param.name, 0).lent(array.address, [array]), 0
+            if array.address % VECTOR_BYTES:
+                misaligned |= {param}
+        function = self._variant(_NONE, misaligned)
+        if self._uses_cpu:  # A new variant may be the first that does.
+            return self._run_with_copies(transport, arguments)
+        return function(transport, *pointers, *self._unpack(*arguments)[0])
+
+    def _run_with_copies(self, transport: Transport, arguments: tuple[Any, ...]) -> list[Any]:
         values, given = self._unpack(*arguments)
         arrivals, packed = [], {}
         for param, (array, layout) in zip(self._arrays, given):
@@ -110,22 +156,20 @@ class DeviceExecutable:
                 layout = Layout(param.dtype, (array.size,), (1,))
                 packed[param] = original, array
             arrivals.append(Arrival(param.name, array, layout, param in self._written))
-        pointers = admit(self._latest, arrivals)
+        pointers = admit(transport, arrivals)
         misaligned = frozenset(
             param
             for param, (buffer, at) in zip(self._arrays, pointers)
             if (buffer.address + at) % VECTOR_BYTES
         )
         function = self._variant(frozenset(packed), misaligned)
-        flat = [part for pointer in pointers for part in pointer]
-        results = function(self._latest, *flat, *values)
+        results = function(transport, *[part for each in pointers for part in each], *values)
         for param, (buffer, _) in zip(self._arrays, pointers):
             if param in self._written:
                 buffer.go_home()
                 if param in packed:
                     np.copyto(*packed[param])
-        arrays = iter(deliver([result for result in results if type(result) is tuple], keep))
-        return tuple([next(arrays) if type(result) is tuple else result for result in results])
+        return results
 
     @property
     def omitted_events(self) -> int:
@@ -151,26 +195,6 @@ class DeviceExecutable:
             shared=shared,
             version=launch.version,
         )
-
-
-def _compile(
-    program: Program, device: Device, misaligned_params: frozenset[Array], merge: bool
-) -> Callable[..., Any]:
-    host = partition(program, merge)
-    misaligned = misaligned_arrays(host.body, misaligned_params) | set(host.slots)
-    code: dict[Stmt, Any] = {}
-    for step in host_steps(host.body):
-        if isinstance(step, KernelCall):
-            code[step] = KernelCode(
-                step, closed(program.name, step.body, host.aliases), misaligned, device
-            )
-    for kernels in code.values():
-        kernels.load()
-    for step in host_steps(host.body):
-        if isinstance(step, CpuCall):
-            code[step] = CpuCode(closed(program.name, step.body, host.aliases))
-    params = sorted(program.params, key=lambda param: not isinstance(param, Array))
-    return Script(host.slots, code).build(params, host.body)
 
 
 def _argument_reader(program: Program) -> Callable[..., Any]:

@@ -108,7 +108,7 @@ class KernelCode:
     def _print_launch(self, text: Text, launch: KernelLaunch, plan: Plan) -> None:
         def spelled(argument: Any) -> str:
             if argument is Word.STATUS:
-                return "transport.slots"
+                return "transport.slots()"
             if argument is Word.INTERRUPT:
                 return str(self._device.signal_word()[0])
             return text.name(argument) if isinstance(argument, Array) else text.value(argument)

@@ -47,7 +47,7 @@ class Script(Text):
 
     def build(self, params: Sequence[Binder], body: Block) -> Callable[..., Any]:
         self.line("events = transport.events")
-        self.line(f"slots = transport.open_slots({len(self._slots) + 1})")
+        self.line(f"transport.slot_count = {len(self._slots) + 1}")
         self._block(body)
         results = [
             f"({self.value(r)}, {self.layout(r)})" if isinstance(r, Array) else self.typed(r)
@@ -170,7 +170,7 @@ class Script(Text):
         for array in sorted(arrays, key=lambda array: array in code.written):
             name = self.name(array)
             if array in self._slots:
-                arguments[array] = f"slots + {self._slots[array] * SLOT_BYTES}"
+                arguments[array] = f"transport.slots() + {self._slots[array] * SLOT_BYTES}"
                 continue
             if array in code.overwritten:
                 use = f"for_overwriting({self.nbytes(array)})"

@@ -29,15 +29,16 @@ def kept_scratch(device: object) -> dict[object, Scratch]:
 
 
 class Transport:
-    """`slots` is the address of slot 0, the status word. `words` is the host's copy of the slots,
-    until the next launch."""
+    """`words` is the host's copy of the slots, until the next launch."""
 
-    __slots__ = ("_slot_count", "_slot_memory", "device", "events", "omitted", "slots", "words")
+    __slots__ = ("_slots", "device", "events", "omitted", "slot_count", "words")
 
     def __init__(self, device: Device) -> None:
         self.device = device
         self.events: list[Any] = []
         self.omitted = 0
+        self.slot_count = 1
+        self._slots: Scratch | None = None
         self.words: np.ndarray | None = None
 
     def keep_first(self, count: int) -> None:
@@ -74,15 +75,16 @@ class Transport:
             excess -= sum(memory.nbytes for memory in kept.pop(next(iter(kept)))[0])
         return found
 
-    def open_slots(self, count: int) -> int:
-        self._slot_count = count
-        self._slot_memory, (self.slots,) = self.scratch("slots", (count * SLOT_BYTES,))
-        return self.slots
+    def slots(self) -> int:
+        """The address of slot 0, which is the status word."""
+        if self._slots is None:
+            self._slots = self.scratch("slots", (self.slot_count * SLOT_BYTES,))
+        return self._slots[1][0]
 
     def read_slots(self) -> np.ndarray:
         if self.words is None:
-            words = np.empty(self._slot_count * SLOT_BYTES // 4, np.int32)
-            self.device.download(self.slots, words)
+            words = np.empty(self.slot_count * SLOT_BYTES // 4, np.int32)
+            self.device.download(self.slots(), words)
             self.words = words
         return self.words
 
