@@ -19,6 +19,7 @@ PARAMETER_LIMIT = 32764
 RECURSION_STACK = 16 * 1024
 _SHARED_VARIABLE_LIMIT = 1000
 COLUMNS = {name: field.offset // 8 for name, field in fields(Op).items()}
+_ROW_LENGTH = size_of(Op) // 8
 
 
 def assemble(module: LoadedModule, kernel: Function) -> Program:
@@ -231,7 +232,7 @@ def _may_race(step: Step) -> bool:
 
 
 def _row(step: Step) -> list[int]:
-    row = [0] * (size_of(Op) // 8)
+    row = [0] * _ROW_LENGTH
     row[COLUMNS["kind"]] = step.kind
     row[COLUMNS["guard"]] = step.guard.offset
     row[COLUMNS["guard_flip"]] = ALL_LANES if step.negated else 0

@@ -31,7 +31,7 @@ _SPECIAL = re.compile(
     r"%(?:n?tid|nctaid)\.[xyz]|%(?:laneid|n?warpid|n?smid|lanemask_(?:eq|le|lt|ge|gt))"
     r"|%(?:dynamic|total)_smem_size"
 )
-_SUM = re.compile(rf"\s*({NAME})?\s*(?:\+\s*)?(-?\s*\d\w*)?\s*")
+_SUM = re.compile(rf"\s*+((?>{NAME}))?\s*+(?:\+\s*+)?(-?\s*+\d\w*+)?\s*+")
 
 
 @dataclass

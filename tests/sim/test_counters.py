@@ -109,7 +109,11 @@ def test_counters_by_line():
 
 
 def test_lanes_meet_again_after_branches_loops_and_calls():
-    source = """__device__ __noinline__ int slow(int n) { int s = 0; while (n--) s += s / 2 + n; return s; }
+    source = """__device__ __noinline__ int slow(int n) {
+        int s = 0;
+        while (n--) s += s / 2 + n;
+        return s;
+    }
     KERNEL(int* x, int* masks) {
         int i = threadIdx.x, v = 0;
         #pragma unroll 1

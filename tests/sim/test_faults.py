@@ -46,7 +46,8 @@ FILL = "a[i] = b[i] = i; __syncthreads();"
         ("if (i < 16) __syncthreads(); x[i] = 1", "divergent barrier", "has gone past it"),
         ("if (i < 32) __syncthreads(); x[i] = 1", "divergent barrier", "has gone past it"),
         (
-            "if (i % 2) { a[i] = 1; __syncthreads(); x[i] = 1; } else { __syncthreads(); b[i] = 1; }",
+            "if (i % 2) { a[i] = 1; __syncthreads(); x[i] = 1; }"
+            " else { __syncthreads(); b[i] = 1; }",
             "divergent barrier",
             "different barriers",
         ),
@@ -88,7 +89,8 @@ def test_planted_fault(body, kind, text):
         "if (blockIdx.x == zero) __syncthreads(); x[i] = 1",
         "int n = 0; while (n < 3000000 && !*(volatile int*)(x + 63)) n++; if (!i) x[0] = n > 0",
         "if (!i) { for (int j = 0; j < 3; j++) a[j + zero] = 1; } __syncthreads();"
-        'int4 v; asm("ld.shared.v4.b32 {%0,%1,%2,%3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)'
+        'int4 v; asm("ld.shared.v4.b32 {%0,%1,%2,%3}, [%4];"'
+        ': "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)'
         ': "l"(__cvta_generic_to_shared(a)) : "memory"); x[i] = v.x * v.y * v.z',
     ],
 )
@@ -124,7 +126,9 @@ def test_a_shuffle_from_a_lane_outside_the_mask_gives_garbage():
 
 
 def test_endless_recursion_overflows_the_stack():
-    source = """__device__ __noinline__ int down(int* x, int n) { return *x ? 1 : down(x, n + 1) / n; }
+    source = """__device__ __noinline__ int down(int* x, int n) {
+        return *x ? 1 : down(x, n + 1) / n;
+    }
     KERNEL(int* x) { *x = down(x, 1); }"""
     with pytest.raises(KernelFault, match="outside the thread's stack"):
         launch(source, ints(1), block=1)

@@ -122,7 +122,9 @@ def test_one_generic_pointer_reaches_every_space():
 def test_recursion_function_pointers_and_virtual_calls():
     out = ints((3, 32))
     source = """struct Pair { long long a; char b; };
-    __device__ __noinline__ int fibonacci(int n) { return n < 2 ? n : fibonacci(n-1) + fibonacci(n-2); }
+    __device__ __noinline__ int fibonacci(int n) {
+        return n < 2 ? n : fibonacci(n - 1) + fibonacci(n - 2);
+    }
     __device__ __noinline__ int twice(int n) { return 2 * n; }
     __device__ __noinline__ Pair swap(Pair p) { return {p.b, (char)p.a}; }
     __device__ int (*functions[2])(int) = {fibonacci, twice};
@@ -184,7 +186,8 @@ def test_a_jump_table():
     out = ints(32)
     source = r"""KERNEL(int* out) {
         asm("{ table: .branchtargets zero, one, two; brx.idx %1, table;\n"
-            "zero: mov.b32 %0, 10; bra end; one: mov.b32 %0, 20; bra end; two: mov.b32 %0, 30; end: }"
+            "zero: mov.b32 %0, 10; bra end; one: mov.b32 %0, 20; bra end;"
+            "two: mov.b32 %0, 30; end: }"
             : "=r"(out[threadIdx.x]) : "r"(threadIdx.x % 3));
     }"""
     assert launch(source, out).counters.divergent_branches == 1
@@ -307,7 +310,8 @@ def test_votes_matches_and_reductions():
     source = """KERNEL(unsigned* out) {
         unsigned i = threadIdx.x; int same;
         out[i] = __ballot_sync(~0u, i % 2);
-        out[20 + i] = __all_sync(~0u, i < 20) + 2 * __any_sync(~0u, i > 19) + 4 * __uni_sync(~0u, i > 50);
+        out[20 + i] = __all_sync(~0u, i < 20) + 2 * __any_sync(~0u, i > 19)
+            + 4 * __uni_sync(~0u, i > 50);
         out[40 + i] = __match_any_sync(~0u, (unsigned long long)(i / 4) << 40);
         out[60 + i] = __match_all_sync(0xfffff, 3, &same) + same;
         out[80 + i] = __reduce_add_sync(~0u, i);

@@ -1,4 +1,4 @@
-"""Patterns of synchronisation pass on every schedule, and fail on every one if a piece is missing."""
+"""Patterns of synchronisation pass on every schedule, and fail on all if a piece is missing."""
 
 import numpy as np
 import pytest
@@ -130,8 +130,14 @@ def test_no_race_in_global_memory(body):
 
 
 HEADER = r"""
-__device__ void release(int* p, int v) { asm volatile("st.release.gpu.b32 [%0], %1;" :: "l"(p), "r"(v) : "memory"); }
-__device__ int acquire(int* p) { int v; asm volatile("ld.acquire.gpu.b32 %0, [%1];" : "=r"(v) : "l"(p) : "memory"); return v; }
+__device__ void release(int* p, int v) {
+    asm volatile("st.release.gpu.b32 [%0], %1;" :: "l"(p), "r"(v) : "memory");
+}
+__device__ int acquire(int* p) {
+    int v;
+    asm volatile("ld.acquire.gpu.b32 %0, [%1];" : "=r"(v) : "l"(p) : "memory");
+    return v;
+}
 __device__ void set(int* p, int v) { *(volatile int*)p = v; }
 __device__ int get(int* p) { return *(volatile int*)p; }
 """
@@ -375,7 +381,9 @@ def test_named_barriers_order_only_their_threads():
 def test_schedules_depend_on_the_seed_alone():
     def order(seed):
         out = ints(65)
-        source = "KERNEL(int* out) { if (threadIdx.x % 32 == 0) out[1 + atomicAdd(out, 1)] = blockIdx.x * 128 + threadIdx.x; }"
+        source = """KERNEL(int* out) {
+            if (threadIdx.x % 32 == 0) out[1 + atomicAdd(out, 1)] = blockIdx.x * 128 + threadIdx.x;
+        }"""
         launch(source, out, grid=16, block=128, seed=seed)
         return tuple(out[1:])
 

@@ -24,6 +24,7 @@ from tests.sim.harness import KERNEL
         ("bra nowhere;", "'nowhere' is not declared"),
         ("ld.param.u32 %r1, [p+4];", "outside the parameter"),
         ("?", "cannot read"),
+        pytest.param(f"ld.u32 %r1, [{' ' * 10**5}?];", "cannot read", id="much white space"),
         (".reg .b32 a, a;", "declared twice"),
     ],
 )

@@ -100,11 +100,35 @@ def _sign(code: Code, name: str, kind: str) -> None:
     code.write(kind, -a if name == "neg" else a.where(a < 0, -a))
 
 
-@RULES("min max", rf"(?P<relu>\.relu(?=\.s32))?{_INTEGER}")
-def _extreme(code: Code, name: str, relu: str, kind: str) -> None:
+def _combine(name: str, a: Vector, b: Vector, relu: str) -> Vector:
+    result = a + b if name == "add" else a.minimum(b) if name == "min" else a.maximum(b)
+    return result.maximum(0) if relu else result
+
+
+@RULES("min max", rf"(?P<before>\.relu)?{_INTEGER}(?P<after>\.relu)?")
+def _extreme(code: Code, name: str, before: str, kind: str, after: str) -> None:
     a, b = code.read(kind, kind)
-    result = a.minimum(b) if name == "min" else a.maximum(b)
-    code.write(kind, result.maximum(0) if relu else result)
+    code.write(kind, _combine(name, a, b, before or after))
+
+
+def _parts(a: Vector, bits: int) -> list[Vector]:
+    return [(a >> shift).resize(bits).resize(32) for shift in range(0, 32, bits)]
+
+
+@RULES("add min max", r"(?P<before>\.relu)?\.(?P<sign>[su])16x2(?P<after>\.relu)?")
+def _on_pairs(code: Code, name: str, before: str, sign: str, after: str) -> None:
+    pairs = zip(*(_parts(each, 16) for each in code.read(f"{sign}32", f"{sign}32")))
+    low, high = (_combine(name, a, b, before or after) for a, b in pairs)
+    code.write("b32", high << 16 | low & 0xFFFF)
+
+
+@RULES("vabsdiff2 vabsdiff4", r"\.[su]32\.(?P<kind>[su]32)\.(?P=kind)(?P<add>\.add)?")
+def _differences_of_parts(code: Code, name: str, kind: str, add: str) -> None:
+    left, right, start = code.read(kind, kind, "b32")
+    bits = 32 // int(name[-1])
+    sizes = [a.maximum(b) - a.minimum(b) for a, b in zip(_parts(left, bits), _parts(right, bits))]
+    packed = (size << bits * index for index, size in enumerate(sizes))
+    code.write("b32", sum(sizes, start) if add else sum(packed, start.like(0)))
 
 
 @RULES("sad", _INTEGER)

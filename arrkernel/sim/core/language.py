@@ -52,21 +52,27 @@ class Record:
     def __init__(self, address: int) -> None:
         object.__setattr__(self, "address", address)
 
+    def _field(self, name: str) -> Field:
+        record: type = type(self)
+        if name not in fields(record):
+            raise AttributeError(name)
+        return fields(record)[name]
+
     def __getattr__(self, name: str) -> Any:
-        offset, nbytes, kind, embedded = fields(type(self))[name]
+        offset, nbytes, kind, embedded = self._field(name)
         value = self.address + offset if embedded else peek(self.address + offset, nbytes)
         if typing.get_origin(kind) is Array:
             return Array(value, *typing.get_args(kind))
         return kind(value)
 
     def __setattr__(self, name: str, value: "int | Record | Array[Any]") -> None:
-        field = fields(type(self))[name]
+        field = self._field(name)
         number = value.address if isinstance(value, Record | Array) else value
         poke(self.address + field.offset, field.nbytes, number)
 
 
 @cache
-def fields(record: Any) -> dict[str, Field]:
+def fields(record: type) -> dict[str, Field]:
     layout, offset = {}, 0
     for name, hint in typing.get_type_hints(record, include_extras=True).items():
         if name == "address":
@@ -83,9 +89,11 @@ def fields(record: Any) -> dict[str, Field]:
     return layout
 
 
-@cache
-def size_of(kind: Any) -> int:
-    return 8 if kind is int else sum(field.nbytes for field in fields(kind).values())
+def size_of(kind: type) -> int:
+    if kind is int:
+        return 8
+    last = next(reversed(fields(kind).values()))
+    return last.offset + last.nbytes
 
 
 def inline(function: Function) -> Function:
