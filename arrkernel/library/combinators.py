@@ -158,6 +158,12 @@ def _collect(
 ) -> Any:
     """Elements as arrays again, in the form and the dtypes of `xs`."""
     if not isinstance(xs, tuple):
-        return shaped(np.array(results).astype(parts[0].dtype))
-    columns = [np.array([result[k] for result in results]) for k in range(len(parts))]
+        return shaped(_joined(results).astype(parts[0].dtype))
+    columns = [_joined([result[k] for result in results]) for k in range(len(parts))]
     return tuple(shaped(column.astype(part.dtype)) for column, part in zip(columns, parts))
+
+
+def _joined(elements: Sequence[Any]) -> np.ndarray:
+    """Where elements are rows, an empty bin or segment holds a number, which is spread out."""
+    shape = max((getattr(x, "shape", ()) for x in elements), key=len, default=())
+    return np.array([np.broadcast_to(x, shape) for x in elements] if shape else elements)

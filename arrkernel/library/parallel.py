@@ -21,8 +21,9 @@ from arrkernel.library.histograms import combine_into
 from arrkernel.library.lazy import Lazy, lazy, require_same_shape
 from arrkernel.library.memory import allocate, load, points, store
 from arrkernel.library.numbers import choices_of, convert, number
+from arrkernel.library.selection import is_ufunc_of
 from arrkernel.library.ufuncs import kind_of, promoted
-from arrkernel.library.values import Tensor, is_number, type_of
+from arrkernel.library.values import Shape, Tensor, is_number, type_of
 
 _BAD_OFFSETS = "the offsets are unsorted or out of range"
 
@@ -51,9 +52,19 @@ class Operands:
 
     @property
     def length(self) -> Atom:
-        if self.sources[0].ndim != 1:
-            raise CompileError("this combinator compiles for vectors; use ark.map over the rest")
-        return self.sources[0].size
+        return self.sources[0].shape[0]
+
+    def columns(self, op: Any) -> Shape:
+        """The shape of an element, where elements are rows. The operator must then be one ufunc,
+        so that each column can be combined alone."""
+        ctx, (first, *others) = self.ctx, self.sources
+        if first.ndim > 1:
+            with ctx.b.scope():
+                rows = [allocate(ctx.b, first.dtype, first.shape[1:]) for _ in range(2)]
+                result = None if others else ctx.call(op, [self.pack([row]) for row in rows])
+                if not is_ufunc_of(ctx, result, rows):
+                    raise CompileError("an operator on rows compiles if it is one ufunc, like `+`")
+        return first.shape[1:]
 
     def numbers(self, value: Any) -> list[Any]:
         """The parts of a value that has an element's form."""
@@ -149,23 +160,19 @@ def _integer_vector(ctx: Context, values: Any) -> Lazy:
 
 def hist(ctx: Context, op: Any, neutral: Any, bins: Any, keys: Any, xs: Any) -> Any:
     b, operands, keys = ctx.b, Operands.of(ctx, xs), _integer_vector(ctx, keys)
-    count, monoid = (
-        size_of(ctx, bins),
-        operands.monoid(op, operands.pack(operands.numbers(neutral)), True),
-    )
-    require_same_shape(
-        ctx, keys.shape, (operands.length,), "the keys and elements differ in number"
-    )
+    count, columns = size_of(ctx, bins), operands.columns(op)
+    monoid = operands.monoid(op, operands.pack(operands.numbers(neutral)), is_neutral=True)
+    require_same_shape(ctx, keys.shape, (operands.length,), "keys and elements differ in number")
     fills = [part for value in operands.elements(neutral) for part in atoms(value)]
-    tables = [allocate(b, fill.dtype, [count], fill=fill) for fill in fills]
-    with points(b, keys.shape) as at:
-        key, values = keys.at(at), operands.at(at)
-        add = lambda: combine_into(ctx, tables, [key.atom], monoid, values)
+    tables = [allocate(b, fill.dtype, [count, *columns], fill=fill) for fill in fills]
+    with points(b, [operands.length, *columns]) as at:
+        key, values = keys.at(at[:1]), operands.at(at)
+        add = lambda: combine_into(ctx, tables, [key.atom, *at[1:]], monoid, values)
         b.branch(((key >= 0) & (key < count)).atom, add)
     if [table.dtype for table in tables] == operands.dtypes:
         return operands.pack(tables)
-    results = operands.allocate([count])
-    with points(b, [count]) as at:
+    results = operands.allocate([count, *columns])
+    with points(b, [count, *columns]) as at:
         operands.write(results, at, monoid.elements([load(b, table, at).atom for table in tables]))
     return operands.pack(results)
 
@@ -205,25 +212,28 @@ class Segments:
 
 def segmented_reduce(ctx: Context, op: Any, neutral: Any, offsets: Any, xs: Any) -> Any:
     operands = Operands.of(ctx, xs)
-    segments = Segments.of(ctx, offsets, operands.length)
+    segments, columns = Segments.of(ctx, offsets, operands.length), operands.columns(op)
     monoid = operands.monoid(op, operands.pack(operands.numbers(neutral)))
-    initial, results = monoid.parts(operands.elements(neutral)), operands.allocate([segments.count])
-    with ctx.b.sweep([segments.count]) as rows:
+    initial = monoid.parts(operands.elements(neutral))
+    results = operands.allocate([segments.count, *columns])
+    with points(ctx.b, columns) as column, ctx.b.sweep([segments.count]) as rows:
         start, length, promise = segments.row(rows.indices[0])
-        parts = monoid.fold([length], lambda k: monoid.parts(operands.at([start + k[0]])), promise)
-        operands.write(results, rows.indices, monoid.elements(monoid.joined(initial, parts)))
+        parts_at = lambda k: monoid.parts(operands.at([start + k[0], *column]))
+        total = monoid.joined(initial, monoid.fold([length], parts_at, promise))
+        operands.write(results, [*rows.indices, *column], monoid.elements(total))
     return operands.pack(results)
 
 
 def segmented_scan(ctx: Context, op: Any, offsets: Any, xs: Any) -> Any:
     operands = Operands.of(ctx, xs)
-    segments, monoid = Segments.of(ctx, offsets, operands.length), operands.monoid(op)
-    results = operands.allocate([segments.total])
-    with ctx.b.sweep([segments.count]) as rows:
+    segments, columns = Segments.of(ctx, offsets, operands.length), operands.columns(op)
+    monoid, results = operands.monoid(op), operands.allocate([segments.total, *columns])
+    with points(ctx.b, columns) as column, ctx.b.sweep([segments.count]) as rows:
         start, length, promise = segments.row(rows.indices[0])
         with ctx.b.sweep([length], promise) as row:
             at = start + row.indices[0]
-            operands.write(results, [at - segments.first], monoid.scanned(operands.at([at])))
+            prefix = monoid.scanned(operands.at([at, *column]))
+            operands.write(results, [at - segments.first, *column], prefix)
     return operands.pack(results)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from arrkernel.errors import CompileError
 from arrkernel.ir import INT64, ONE, ZERO, Atom, Const, Term
+from arrkernel.ir.values import full_range
 from arrkernel.library.arguments import to_index
 from arrkernel.library.context import Context
 from arrkernel.library.values import Range
@@ -24,7 +25,10 @@ def wrapped(ctx: Context, index: Term, size: Atom) -> Atom:
     if index.dtype.kind == "u" and index.dtype.itemsize == 8:
         ctx.require((index < 2**63).atom, _OUT_OF_BOUNDS)
     at = index.cast(INT64)
-    return _checked(ctx, (at < 0).select(at + size, at).atom, size)
+    is_literal = at.atom.interval[0] > full_range(index.dtype)[0]  # Its sign is then no guess.
+    if is_literal or not ctx.speculate((at >= 0).atom, "an index array has nothing negative"):
+        at = (at < 0).select(at + size, at)
+    return _checked(ctx, at.atom, size)
 
 
 def _checked(ctx: Context, at: Atom, size: Atom) -> Atom:

@@ -151,7 +151,10 @@ def _leftmost_extreme(ctx: Context, dtype: np.dtype, index: np.dtype, is_max: bo
 
     def combine(left: Elements, right: Elements) -> Elements:
         (x, i), (y, j) = left, right
-        is_better = (y > x if is_max else y < x) | is_nan(y) & ~is_nan(x)
+        if dtype.kind == "c":
+            is_better = (y > x if is_max else y < x) | is_nan(y) & ~is_nan(x)
+        else:
+            is_better = ~(x >= y if is_max else x <= y) & ~is_nan(x)
         takes_right = is_better | (x.eq(y) | is_nan(x) & is_nan(y)) & (j < i)
         return [select(takes_right, y, x), takes_right.select(j, i)]
 

@@ -160,6 +160,12 @@ def note_recipe(ctx: Context, result: Any, function: Any, operands: Sequence[Any
         ctx.remember(result.buffer, "recipe", (function, result, operands), about)
 
 
+def is_ufunc_of(ctx: Context, result: Any, operands: Sequence[Tensor]) -> bool:
+    """Whether a value came from one ufunc on exactly these arrays, in some order."""
+    recipe = ctx.recall(result.buffer, "recipe") if isinstance(result, Tensor) else None
+    return bool(recipe) and recipe[1] is result and {*map(id, recipe[2])} == {*map(id, operands)}
+
+
 def are_equal(ctx: Context, first: Any, second: Any, depth: int = _DEEPEST_RECIPE) -> bool:
     """Whether two operands are certain to hold the same values."""
     if isinstance(first, Scalar) and isinstance(second, Scalar):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,7 @@ from arrkernel.errors import CompileError
 from arrkernel.ir import BOOL, FLOAT64, Term
 from arrkernel.library.arguments import as_dtype, axes_of, fixed, flag
 from arrkernel.library.context import Context, Functions, WouldRaise
-from arrkernel.library.elements import Complex, Element, cast, is_nan
+from arrkernel.library.elements import Complex, Element, cast, is_finite, is_nan
 from arrkernel.library.folds import Monoid, Reduction
 from arrkernel.library.lazy import (
     Lazy,
@@ -100,7 +101,8 @@ def _squares_in_one_pass(over: Reduction, values: Lazy) -> Lazy:
 
         first, second = sums.elements(over.fold_at(sums, deviations, indices))
         excess = first * (first / Term(b, over.extent).cast(FLOAT64))
-        return (second - excess.op("min", np.finfo(FLOAT64).max.item())).op("max", 0)
+        squares = (second - excess.op("min", sys.float_info.max)).op("max", 0)
+        return is_finite(first).select(squares, math.nan)
 
     return over.each_result(FLOAT64, at)
 
