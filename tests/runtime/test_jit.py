@@ -87,6 +87,19 @@ def test_pickling():
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(Model(3).predict))(X), X * 3)
 
 
+def test_a_closure_pickles_with_its_source_and_compiles_once():
+    gain = 3.0
+
+    @ark.jit(target="cpu", strict=True)
+    def power(x, n):
+        return x if n is None else power(x, None) * gain
+
+    pickled = pickle.dumps(power)
+    for _ in range(2):
+        np.testing.assert_array_equal(pickle.loads(pickled)(X, 1), X * 3)
+    assert ark.last_run().compile_seconds == 0
+
+
 def test_a_function_that_is_partly_python(capsys):
     def report(x):
         y = np.sort(x * -2)
