@@ -102,7 +102,7 @@ class _Writer:
         for _ in range(self.between(1, 7)):
             try:
                 text = self.statement()
-            except (TypeError, ValueError, IndexError, OverflowError):
+            except (TypeError, ValueError, IndexError, ArithmeticError, AttributeError):
                 continue  # NumPy refused a part of it.
             try:
                 self.run(text)
