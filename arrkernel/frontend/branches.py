@@ -71,6 +71,9 @@ def branch(
     condition = ev.b.decided(condition)
     if isinstance(condition, Const):
         return then() if condition.value else otherwise()
+    if ev.is_recursing and (holds := ev.settled(condition)) is not None:  # So that it ends.
+        ev.b.assume(condition, holds)
+        return then() if holds else otherwise()
     boundary = Boundary(now())
     yes, no = _Arm(ev, condition, True), _Arm(ev, condition, False)
     for arm, build in ((yes, then), (no, otherwise)):
@@ -95,7 +98,7 @@ def rule_out(ev: Evaluator, condition: Atom, holds: bool, error: CompileError) -
     if ev.would_raise(error):
         with ev.at(error.span):
             ev.require(ev.b.op("not", condition) if holds else condition, error.reason)
-    elif ev.inputs.settle(condition) is (not holds):
+    elif not ev.is_past_limit and ev.settled(condition) is (not holds):
         ev.b.assume(condition, not holds)
     else:
         raise error

@@ -14,14 +14,15 @@ import numpy as np
 
 from arrkernel import library
 from arrkernel.errors import CompileError
-from arrkernel.frontend import iteration, limits, objects
+from arrkernel.frontend import iteration, objects
+from arrkernel.frontend.advice import Opaque
 from arrkernel.frontend.branches import branch, distribute, select
 from arrkernel.frontend.inputs import is_named_tuple
-from arrkernel.frontend.interface import Unsupported
+from arrkernel.frontend.interface import UNBOUND, Unsupported
 from arrkernel.frontend.names import usage_of_block, walk_scope
 from arrkernel.frontend.source import FunctionNode, definition_of, is_installed
 from arrkernel.frontend.state import FINISHED, RESULT, Frame, Live
-from arrkernel.frontend.values import Choice, Closure, Items, Partial, assemble
+from arrkernel.frontend.values import Choice, Closure, Items, Parent, Partial, assemble
 from arrkernel.library import Either, Method, WouldRaise
 
 if TYPE_CHECKING:
@@ -57,14 +58,7 @@ def call(ev: Evaluator, function: Any, args: Sequence[Any], kwargs: Keywords) ->
         return ev.apply(function, args, kwargs)
     if not callable(function):
         raise WouldRaise(f"a {objects.type_of(function).__name__} cannot be called")
-    raise CompileError(f"{_name_of(function)}() does not compile")
-
-
-def _name_of(function: Any) -> str:
-    module = getattr(function, "__module__", None) or "builtins"
-    name = getattr(function, "__name__", type(function).__name__)
-    prefix = "np" + module[5:] if module.startswith("numpy") else module
-    return name if module in ("builtins", "__main__") else f"{prefix}.{name}"
+    raise Opaque(function)
 
 
 def _call_checked(rule: Callable[..., Any], args: Sequence[Any], kwargs: Keywords) -> Any:
@@ -93,7 +87,7 @@ def _call_live(ev: Evaluator, callee: Live, args: Sequence[Any], kwargs: Keyword
         if isinstance(inspect.getattr_static(type(function), "__call__", None), types.FunctionType):
             method = objects.get_attribute(ev, type(function), "__call__")
             return call(ev, method, [callee, *args], kwargs)
-        raise CompileError(f"{callee.label}() does not compile")
+        raise Opaque(function)
     code, variable = function.__code__, callee.variable
     ev.guards.require_same(f"{variable}.__code__", code)
     if code.co_flags & _NOT_PLAIN:
@@ -102,7 +96,7 @@ def _call_live(ev: Evaluator, callee: Live, args: Sequence[Any], kwargs: Keyword
     is_own = is_vouched or ev.is_outermost or package == _package(ev.frame.namespace.value)
     is_ours = package == "arrkernel"
     if not hasattr(function, "__arrkernel_inline__") if is_ours else is_installed(code) > is_own:
-        raise CompileError(f"{_name_of(function)}() does not compile")
+        raise Opaque(function)
     node, file, lines = definition_of(code)
     namespace = ev.inputs.namespace(function.__globals__, f"{variable}.__globals__")
     cells = {name: partial(ev.cell, callee, k, name) for k, name in enumerate(code.co_freevars)}
@@ -185,11 +179,9 @@ def _inline(
     function: Any,
 ) -> Any:
     arguments = _match_arguments(ev, node.args, args, kwargs, default)
-    if ev.call_depth >= limits.CALL_DEPTH:
-        raise CompileError(f"calls nest over {limits.CALL_DEPTH} deep; write recursion as a loop")
     is_outermost = ev.is_outermost
     try:
-        with ev.inside(frame, calls=1):
+        with ev.calling(node), ev.inside(frame):
             for name, value in arguments.items():
                 ev.write(name, value)
             if isinstance(node, ast.Lambda):
@@ -240,6 +232,30 @@ def _getattr(ev: Evaluator, value: Any, name: Any, /) -> Any:
     return objects.get_attribute(ev, value, ev.known(name, "the name of an attribute"))
 
 
+def _hasattr(ev: Evaluator, value: Any, name: Any, /) -> Any:
+    name = ev.known(name, "the name of an attribute")
+    if not isinstance(value, Live):
+        if isinstance(value, (type, types.ModuleType, Closure)):
+            raise Opaque(hasattr)
+        return _by_type(ev, value, lambda kind: hasattr(kind, name))
+    kind = type(value.value)
+    if isinstance(inspect.getattr_static(kind, name, None), types.FunctionType):
+        return True
+    if kind in (list, dict):
+        return hasattr(kind, name)
+    if hasattr(kind, name) or hasattr(kind, "__getattr__") or ev.is_assigned((value, name)):
+        raise Opaque(hasattr)
+    return ev.inputs.original((value, name)) is not UNBOUND
+
+
+def _super(ev: Evaluator) -> Parent:
+    node = ev.functions[-1] if ev.functions else None
+    parameters = node.args.posonlyargs + node.args.args if node else []
+    if not parameters or "__class__" not in ev.frame.cells:
+        raise Opaque(super)
+    return Parent(ev.lookup("__class__"), ev.lookup(parameters[0].arg))
+
+
 _BUILTINS: Sequence[tuple[Any, Callable[..., Any]]] = (
     (len, objects.length_of),
     (enumerate, iteration.enumerated),
@@ -255,4 +271,6 @@ _BUILTINS: Sequence[tuple[Any, Callable[..., Any]]] = (
     (type, _type),
     (callable, _is_callable),
     (getattr, _getattr),
+    (hasattr, _hasattr),
+    (super, _super),
 )

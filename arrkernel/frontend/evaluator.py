@@ -14,13 +14,23 @@ from typing import Any, TypeVar
 from arrkernel import ir, library
 from arrkernel.errors import CompileError, Span
 from arrkernel.frontend import calls, expressions, limits, objects, statements
+from arrkernel.frontend.advice import advice_on
 from arrkernel.frontend.branches import distribute, select
 from arrkernel.frontend.guards import Guards
 from arrkernel.frontend.inputs import Inputs
 from arrkernel.frontend.interface import UNBOUND, History, Unsupported
-from arrkernel.frontend.state import JUMPS, ORIGINAL, Frame, Live, Place, State, now
+from arrkernel.frontend.source import FunctionNode
+from arrkernel.frontend.state import JUMPS, ORIGINAL, Contents, Frame, Live, Place, State, now
 from arrkernel.frontend.templates import choices_of, narrow, without
-from arrkernel.frontend.values import Choice, Closure, Lost, NeedsCarrying, Stale, map_leaves
+from arrkernel.frontend.values import (
+    Choice,
+    Closure,
+    Lost,
+    NeedsCarrying,
+    Stale,
+    leaves,
+    map_leaves,
+)
 from arrkernel.ir import Atom
 from arrkernel.library import Either, Scalar, Tensor, WouldRaise
 
@@ -39,7 +49,9 @@ class Evaluator(library.Context):
         self.wanted: frozenset[str] | None = None
         self.unwanted: set[Place] = set()
         self.binders: dict[Place, ast.AST] = {}  # The outermost statement that last set a place.
-        self.call_depth = 0
+        self.functions: list[FunctionNode] = []  # Those being inlined, outermost first.
+        self.is_recursing = False
+        self.is_past_limit = False  # If so, no other way of compiling the code is tried.
         self.differentiated = False
         self.failed_unrollings = 0
         self.joined: set[Tensor] = set()  # Arrays whose identity only a run can tell.
@@ -48,11 +60,12 @@ class Evaluator(library.Context):
         self.sources: dict[Any, Sequence[Any]] = {}  # What a joined scalar may have been.
         self.counters: set[ir.Var] = set()  # Carried ints that move by small steps.
         self.loop_findings: dict[Hashable, Any] = {}
-        self._owned: dict[int, tuple[Any, int, Any]] = {}  # By id: an object, when and where made.
+        self._owned: dict[int, Contents] = {}  # By the id of a list, a dict or an iterator.
         self._captured: set[str] = set()
         self._statement: ast.AST | None = None
         self._nesting = 0
         self._steps = 0
+        self._recursions = 0
 
     # Syntax
 
@@ -87,9 +100,24 @@ class Evaluator(library.Context):
         def emit(*chosen: Any) -> Any:
             chosen = objects.for_library(self, chosen)
             named = dict(zip(names, chosen[len(args) :]))
-            return library.call(self, function, chosen[: len(args)], named)
+            try:
+                result = library.call(self, function, chosen[: len(args)], named)
+            except CompileError as error:
+                number = next((x for x in leaves(chosen) if isinstance(x, Either)), None)
+                if number is None or isinstance(error, (WouldRaise, Unsupported)):
+                    raise
+                return distribute(self, self._split(number, chosen), emit)
+            return self.own(result) if type(result) is list else result
 
         return distribute(self, values, emit)
+
+    def _split(self, number: Either, values: Sequence[Any]) -> Any:
+        """The library could not take a number of uncertain type, so give it each type in turn."""
+        for condition, _ in number.choices:
+            if (holds := self.settled(condition)) is not None:
+                self.b.assume(condition, holds)
+        choice = narrow(self, Choice(number.choices))
+        return map_leaves(lambda leaf: choice if leaf is number else leaf, values)
 
     def given(self, value: Any, action: Callable[[Any], Any]) -> Any:
         """`action(value)`, once for each thing that the value may be."""
@@ -122,6 +150,9 @@ class Evaluator(library.Context):
 
     def is_fixed(self, atom: Atom) -> bool:
         return self.inputs.is_fixed(atom)
+
+    def settled(self, condition: Atom) -> bool | None:
+        return self.inputs.settle(condition)
 
     def known(self, value: Any, purpose: str) -> Any:
         """A value with every number in it made constant."""
@@ -193,11 +224,11 @@ class Evaluator(library.Context):
     def write(self, name: str, value: Any) -> None:
         place = self.frame.place(name)
         holder, root = place[0], self.root
-        if root and name in root.names and (name in self._captured or place[1] != name):
-            if holder is root or isinstance(holder, Live):
-                raise CompileError(f"{name} is shared with a function defined earlier")
+        is_cell = place[1] != name
+        if name in self._captured and (holder is root or is_cell):
+            raise CompileError(f"{name} is shared with a function defined earlier")
         if root and (holder is root or holder is root.namespace):
-            is_wanted = self.wanted is None or name in self.wanted or self.call_depth > 0
+            is_wanted = self.wanted is None or name in self.wanted or bool(self.functions)
             if is_wanted and isinstance(value, Closure):
                 raise CompileError("a function that is used later is defined by Python")
             if is_wanted:
@@ -235,24 +266,32 @@ class Evaluator(library.Context):
     # Lists, dicts and iterators that the region makes. They change only at compile time.
 
     def own(self, made: Made) -> Made:
-        self._owned[id(made)] = made, now(), self.b.statements
+        self._owned[id(made)] = Contents(made, self.b.statements)
         return made
 
     def made_before(self, value: Any, moment: int) -> bool:
-        return id(value) in self._owned and self._owned[id(value)][1] < moment
+        return id(value) in self._owned and self._owned[id(value)].serial < moment
 
-    def mutable(self, container: Any) -> Any:
+    def contents(self, container: Any) -> Contents:
         if isinstance(container, Live):
             raise objects.refusal(container, "changing")
-        if self._owned.get(id(container), [None])[-1] is not self.b.statements:
+        if id(container) not in self._owned:
+            raise CompileError("changing a list that a loop or a branch made does not compile")
+        return self._owned[id(container)]
+
+    def mutable(self, container: Any) -> Any:
+        """A container that is about to grow."""
+        if self.contents(container).block is not self.b.statements:
             kind = type(container).__name__
-            raise CompileError(f"changing a {kind} in a loop or a branch does not compile")
+            reason = f"changing the length of a {kind} in a loop or a branch does not compile"
+            raise CompileError(f"{reason}; {advice_on(container)}")
         if len(container) >= limits.ITEMS:
             raise CompileError(f"there are over {limits.ITEMS} items here; use an array")
         return container
 
     def use_up(self, iterator: Any) -> None:
-        if self._owned.pop(id(iterator), [None])[-1] is not self.b.statements:
+        made = self._owned.pop(id(iterator), None)
+        if made is None or made.block is not self.b.statements:
             raise CompileError("an iterator that is used twice, or later, does not compile")
 
     # Blocks, frames and blame
@@ -260,7 +299,7 @@ class Evaluator(library.Context):
     @property
     def is_outermost(self) -> bool:
         """Whether this is a whole call whose function has yet to be entered."""
-        return self.root is None and self.call_depth == 0
+        return self.root is None and not self.functions
 
     def splice(self, emitted: Sequence[ir.Stmt]) -> None:
         for statement in emitted:
@@ -269,7 +308,7 @@ class Evaluator(library.Context):
     @contextmanager
     def nested(self) -> Iterator[list[ir.Stmt]]:
         if self._nesting >= limits.NESTING:
-            raise CompileError(f"loops and branches nest over {limits.NESTING} deep")
+            raise self._past_limit(f"loops and branches nest over {limits.NESTING} deep")
         self._nesting += 1
         try:
             with self.b.scope() as emitted:
@@ -278,14 +317,32 @@ class Evaluator(library.Context):
             self._nesting -= 1
 
     @contextmanager
-    def inside(self, frame: Frame, calls: int = 0) -> Iterator[None]:
+    def inside(self, frame: Frame) -> Iterator[None]:
         outer, self.frame = self.frame, frame
-        self.call_depth += calls
         try:
             yield
         finally:
             self.frame = outer
-            self.call_depth -= calls
+
+    @contextmanager
+    def calling(self, function: FunctionNode) -> Iterator[None]:
+        was_recursing, self.is_recursing = self.is_recursing, function in self.functions
+        self._recursions += self.is_recursing
+        self.functions.append(function)
+        try:
+            if len(self.functions) > limits.CALL_DEPTH or self._recursions > limits.RECURSIONS:
+                raise self._past_limit(
+                    f"calls nest over {limits.CALL_DEPTH} deep, or recur over "
+                    f"{limits.RECURSIONS} times; write recursion as a loop"
+                )
+            yield
+        finally:
+            self.functions.pop()
+            self.is_recursing = was_recursing
+
+    def _past_limit(self, reason: str) -> CompileError:
+        self.is_past_limit = True
+        return CompileError(reason)
 
     @contextmanager
     def at(self, span: Span | None) -> Iterator[None]:
@@ -298,7 +355,9 @@ class Evaluator(library.Context):
     def count_step(self) -> None:
         self._steps += 1
         if self._steps > limits.STATEMENTS:
-            raise CompileError(f"inlining and unrolling give over {limits.STATEMENTS} statements")
+            raise self._past_limit(
+                f"inlining and unrolling give over {limits.STATEMENTS} statements"
+            )
 
     @contextmanager
     def executing(self, node: ast.stmt) -> Iterator[None]:

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 from arrkernel import ir, library
 from arrkernel.errors import CompileError
-from arrkernel.frontend import iteration, limits, objects
+from arrkernel.frontend import comprehensions, iteration, limits, objects
+from arrkernel.frontend.advice import Opaque
 from arrkernel.frontend.branches import branch, distribute
-from arrkernel.frontend.names import hidden_name, walk_scope
 from arrkernel.frontend.source import FunctionNode
-from arrkernel.frontend.state import Frame, Live
+from arrkernel.frontend.state import Live
 from arrkernel.frontend.templates import convert
 from arrkernel.frontend.values import Closure
 from arrkernel.ir import FALSE, Atom, Const
@@ -35,7 +35,6 @@ _NOUNS = {
     ast.SetComp: "a set",
     ast.GeneratorExp: "a generator that is kept for later",
 }
-_CONSUMERS = (sum, min, max, any, all, tuple, list)  # They take a generator's items at once.
 
 
 def evaluate(ev: Evaluator, node: ast.expr) -> Any:
@@ -82,10 +81,9 @@ def evaluate(ev: Evaluator, node: ast.expr) -> Any:
         case ast.Dict():
             return _dict(ev, node)
         case ast.ListComp():
-            return ev.own(_comprehend(ev, node, lambda: ev.evaluate(node.elt)))
+            return ev.own(comprehensions.unrolled(ev, node))
         case ast.DictComp():
-            entry = lambda: (ev.known(ev.evaluate(node.key), "a key"), ev.evaluate(node.value))
-            return ev.own(dict(_comprehend(ev, node, entry)))
+            return ev.own(dict(comprehensions.unrolled(ev, node)))
     raise CompileError(f"{_NOUNS.get(type(node), 'this kind of expression')} does not compile")
 
 
@@ -181,7 +179,8 @@ def _combine_sequences(ev: Evaluator, op: ast.AST, left: Any, right: Any, in_pla
     if isinstance(op, ast.Add) and type(left) is type(right):
         return ev.own(left + right)
     for sequence, times in ((left, right), (right, left)):
-        if isinstance(op, ast.Mult) and objects.type_of(times) is int:
+        is_count = library.is_number(times) and library.type_of(times) in (int, bool)
+        if isinstance(op, ast.Mult) and is_count:
             times = ev.known(times, "how often a list is repeated")
             if len(sequence) * times > limits.ITEMS:
                 raise CompileError(f"there are over {limits.ITEMS} items here; use an array")
@@ -288,11 +287,10 @@ def _dict(ev: Evaluator, node: ast.Dict) -> dict[Any, Any]:
 
 def _call(ev: Evaluator, node: ast.Call) -> Any:
     function = ev.evaluate(node.func)
-    first = node.args[0] if node.args else None
-    if isinstance(first, ast.GeneratorExp) and any(function is each for each in _CONSUMERS):
-        if function is sum and len(node.args) == 1 and not node.keywords:
-            return _sum_in_a_loop(ev, first)
-        args = [_comprehend(ev, first, lambda: ev.evaluate(first.elt)), *_spread(ev, node.args[1:])]
+    if comprehensions.reduces(function, node):
+        return comprehensions.reduced(ev, function, node.args[0])
+    if node.args and not isinstance(node.args[0], ast.Starred):
+        args = [comprehensions.as_argument(ev, function, node.args[0]), *_spread(ev, node.args[1:])]
     else:
         args = _spread(ev, node.args)
     entries = []
@@ -303,67 +301,7 @@ def _call(ev: Evaluator, node: ast.Call) -> Any:
             entries.append((keyword.arg, ev.evaluate(keyword.value)))
     if len(dict(entries)) < len(entries):
         raise WouldRaise("a keyword argument is repeated")
-    return ev.invoke(function, args, dict(entries))
-
-
-# Comprehensions
-
-
-def _scope(ev: Evaluator, generators: Sequence[ast.comprehension], *hidden: str) -> Frame:
-    if any(generator.is_async for generator in generators):
-        raise CompileError("an asynchronous comprehension does not compile")
-    targets = [node for generator in generators for node in walk_scope(generator.target)]
-    names = {*(node.id for node in targets if isinstance(node, ast.Name)), *hidden}
-    outer = ev.frame
-    return Frame(names, outer.namespace, outer.file, outer.lines, outer.caller, parent=outer)
-
-
-def _comprehend(ev: Evaluator, node: Any, element: Callable[[], Any]) -> list[Any]:
-    found: list[Any] = []
-
-    def visit(generators: Sequence[ast.comprehension], iterable: Any) -> None:
-        for item in iteration.unpack(ev, iterable):
-            ev.count_step()
-            ev.bind(generators[0].target, item)
-            if not all(is_kept(test) for test in generators[0].ifs):
-                continue
-            if generators[1:]:
-                visit(generators[1:], ev.evaluate(generators[1].iter))
-            elif len(found) < limits.ITEMS:
-                found.append(element())
-            else:
-                raise CompileError(f"there are over {limits.ITEMS} items here; use a loop")
-
-    def is_kept(test: ast.expr) -> bool:
-        return ev.known(library.scalar(bool, [ev.condition(test)]), "which items a list keeps")
-
-    outermost = ev.evaluate(node.generators[0].iter)
-    with ev.inside(_scope(ev, node.generators)):
-        visit(node.generators, outermost)
-    return found
-
-
-def _sum_in_a_loop(ev: Evaluator, node: ast.GeneratorExp) -> Any:
-    """`sum(term for ...)` is `total = 0; for ...: total = total + term`, of any length."""
-    if "as_loop" not in vars(node):
-        total, source = hidden_name(), hidden_name()
-        added = ast.BinOp(ast.Name(total, ast.Load()), ast.Add(), node.elt)
-        loop: ast.stmt = ast.Assign([ast.Name(total, ast.Store())], added)
-        for generator in reversed(node.generators):
-            for test in reversed(generator.ifs):
-                loop = ast.If(test, [loop], [])
-            is_outermost = generator is node.generators[0]
-            iterable = ast.Name(source, ast.Load()) if is_outermost else generator.iter
-            loop = ast.For(generator.target, iterable, [loop], [])
-        vars(node)["as_loop"] = (
-            total,
-            source,
-            ast.fix_missing_locations(ast.copy_location(loop, node)),
-        )
-    total, source, loop = vars(node)["as_loop"]
-    outermost, span = ev.evaluate(node.generators[0].iter), ev.b.span
-    with ev.inside(_scope(ev, node.generators, total, source)), ev.at(span), ev.unlisted():
-        ev.write(total, 0)
-        ev.write(source, outermost)
-        ev.run([loop])
-        return ev.lookup(total)
+    try:
+        return ev.invoke(function, args, dict(entries))
+    except Opaque as error:
+        raise Opaque(error.function, ast.unparse(node.func)) from None

@@ -62,7 +62,7 @@ class Guards:
         return header + "".join(f"        {line}\n" for line in lines) + "    return entry\n"
 
     def linker(self, source: str) -> Callable[[Any], Callable[..., Any]]:
-        """The source's `link`, compiled when first used. It holds the constants and nothing else."""
+        """The source's `link`, compiled when first used. It holds only the constants."""
         constants = dict(self.constants)
 
         @cache

@@ -18,7 +18,7 @@ from arrkernel.frontend import limits
 from arrkernel.frontend.guards import Guards
 from arrkernel.frontend.interface import UNBOUND, History
 from arrkernel.frontend.layouts import ARRAY_TYPES, Layouts, refusal
-from arrkernel.frontend.state import Frame, Live, Place
+from arrkernel.frontend.state import Live, Place
 from arrkernel.frontend.values import Partial, assemble
 from arrkernel.ir import Atom, Const, Var
 from arrkernel.ir.ops import evaluate
@@ -180,7 +180,7 @@ class Inputs:
     def peek(self, place: Place) -> Any:
         """The live object in a place now, or UNBOUND. Nothing is guarded."""
         holder, name = place
-        if isinstance(holder, Frame):
+        if not isinstance(holder, Live):
             return self.arguments.get(place, (UNBOUND,))[0]
         try:
             return holder.value[name] if is_subscripted(holder) else getattr(holder.value, name)
@@ -189,7 +189,7 @@ class Inputs:
 
     def spell(self, place: Place) -> str:
         holder, name = place
-        if isinstance(holder, Frame):
+        if not isinstance(holder, Live):
             return self.arguments[place][1]
         if is_subscripted(holder):
             return f"{holder.variable}[{self.guards.constant(name)}]"
@@ -197,7 +197,7 @@ class Inputs:
 
     def _read(self, place: Place) -> Any:
         (holder, name), value = place, self.peek(place)
-        if isinstance(holder, Frame):
+        if not isinstance(holder, Live):
             if place not in self.arguments:
                 return UNBOUND
             if value is UNBOUND:
@@ -273,6 +273,8 @@ class Inputs:
 
     def settle(self, condition: Atom) -> bool | None:
         """The truth in this run of a test of the inputs, guarded; or None for any other test."""
+        if isinstance(condition, Const):
+            return bool(condition.value)
         code = self._code(condition)
         if code is None:
             return None

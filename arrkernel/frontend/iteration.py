@@ -13,6 +13,7 @@ from arrkernel.frontend.state import Live
 from arrkernel.frontend.values import Items
 from arrkernel.ir import Atom, Const, product
 from arrkernel.library import Range, Tensor, WouldRaise
+from arrkernel.library.sequences import Flat
 
 if TYPE_CHECKING:
     from arrkernel.frontend.evaluator import Evaluator
@@ -22,7 +23,7 @@ def items_of(ev: Evaluator, value: Any) -> Items:
     if isinstance(value, Items):
         ev.use_up(value)
         return value
-    if isinstance(value, (Tensor, Range, range)):
+    if isinstance(value, (Tensor, Range, range, Flat)):
         return Items(library.length(ev, value), lambda k: library.item(ev, value, k))
     if isinstance(value, Live) and type(value.value) is list:
         return _listed(ev.inputs.length(value), lambda k: ev.read((value, k)))

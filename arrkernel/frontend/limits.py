@@ -1,8 +1,9 @@
 """Past these limits code runs as Python. They keep compiling quick; docs/python.md lists them."""
 
 CALL_DEPTH = 24  # Inlined calls, one inside another.
+RECURSIONS = 256  # Inlined calls of functions from inside themselves.
 NESTING = 40  # Loops and branches, one inside another, inlined ones included.
 STATEMENTS = 50_000  # Statements evaluated, counting each inlined or unrolled copy.
 ITEMS = 256  # Of a tuple, list or comprehension that is taken apart.
-UNROLLED_TRIPS = 16  # Of a counted loop whose body compiles only with a known counter.
+UNROLLED_TRIPS = 16  # Of a comprehension, or a loop whose body needs a known counter.
 TYPES = 6  # That one variable may have at one place.

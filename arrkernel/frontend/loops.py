@@ -122,7 +122,8 @@ class _Course:
             with ev.b.scope() as statements, ev.state.trial() as changes:
                 self.roll()
         except CompileError as error:
-            if ev.would_raise(error) or ev.failed_unrollings >= _MOST_FAILED_UNROLLINGS:
+            is_hopeless = ev.is_past_limit or ev.failed_unrollings >= _MOST_FAILED_UNROLLINGS
+            if is_hopeless or ev.would_raise(error):
                 raise
             try:
                 self.unroll(count)

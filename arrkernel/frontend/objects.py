@@ -17,10 +17,11 @@ import numpy as np
 from arrkernel import library
 from arrkernel.errors import CompileError
 from arrkernel.frontend import layouts
+from arrkernel.frontend.advice import advice_on
 from arrkernel.frontend.inputs import is_named_tuple
 from arrkernel.frontend.interface import UNBOUND
 from arrkernel.frontend.state import Live, Place
-from arrkernel.frontend.values import Closure, Items, Lost, Partial, assemble, map_leaves
+from arrkernel.frontend.values import Closure, Items, Lost, Parent, Partial, assemble, map_leaves
 from arrkernel.library import Method, Tensor, WouldRaise
 
 if TYPE_CHECKING:
@@ -43,8 +44,8 @@ def refusal(value: Any, action: str = "computing with") -> CompileError:
         return CompileError(f"{label} {layouts.refusal(value.value)}")
     if kind is int:
         return CompileError(f"{label} does not fit 64 bits")
-    advice = "; np.asarray gives a plain array" if hasattr(kind, "__array__") else ""
-    return CompileError(f"{action} {label}, a {kind.__name__}, does not compile{advice}")
+    advice = advice_on(value.value)
+    return CompileError(f"{action} {label}, a {kind.__name__}, does not compile; {advice}")
 
 
 def type_of(value: Any) -> type:
@@ -52,7 +53,9 @@ def type_of(value: Any) -> type:
         return type(value.value)
     if isinstance(value, Closure):
         return types.FunctionType
-    if isinstance(value, (Partial, Items, Lost, Method)):
+    if isinstance(value, Lost):
+        raise refusal(value)
+    if isinstance(value, (Partial, Items, Method)):
         raise CompileError("the type of a method or an iterator is not known when compiling")
     return library.type_of(value)
 
@@ -107,6 +110,8 @@ def get_attribute(ev: Evaluator, value: Any, name: str) -> Any:
         return _present(ev, (ev.inputs.module(value), name), type(value) is types.ModuleType)
     if library.is_number(value) or isinstance(value, (Tensor, library.Range)):
         return library.attribute(ev, value, name)
+    if isinstance(value, Parent):
+        return _inherited(ev, value, name)
     if isinstance(value, _UNCHANGING):
         if not hasattr(value, name):
             raise WouldRaise(f"a {type(value).__name__} has no attribute {name}")
@@ -119,6 +124,15 @@ def get_attribute(ev: Evaluator, value: Any, name: str) -> Any:
         holder = ev.inputs.holder(value)
         return _present(ev, (holder, name), is_certain=False)
     return _object_attribute(ev, value, name)
+
+
+def _inherited(ev: Evaluator, parent: Parent, name: str) -> Any:
+    order = type_of(parent.receiver).__mro__
+    later = order[order.index(parent.after) + 1 :] if parent.after in order else ()
+    owner = next((kind for kind in later if name in vars(kind)), None)
+    if owner is None or not isinstance(vars(owner)[name], types.FunctionType):
+        raise CompileError(f"super().{name} is not a plain method, so it does not compile")
+    return Partial(get_attribute(ev, owner, name), (parent.receiver,))
 
 
 def _object_attribute(ev: Evaluator, value: Any, name: str) -> Any:
@@ -187,12 +201,15 @@ def get_item(ev: Evaluator, container: Any, key: Any) -> Any:
 
 def set_item(ev: Evaluator, container: Any, key: Any, value: Any) -> None:
     if isinstance(container, dict):
-        ev.mutable(container)[_key(ev, key)] = value
+        if (key := _key(ev, key)) in container:
+            ev.assign((ev.contents(container), key), value)
+        else:
+            ev.mutable(container)[key] = value
     elif type(container) is list:
         position = ev.known(key, "the place assigned in a list")
         if not isinstance(position, int) or not -len(container) <= position < len(container):
             raise CompileError("only an existing item of a list can be assigned")
-        ev.mutable(container)[position] = value
+        ev.assign((ev.contents(container), position % len(container)), value)
     elif isinstance(container, Live):
         if type(container.value) is list:
             key = ev.known(key, "the place assigned in a list")

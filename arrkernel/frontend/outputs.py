@@ -11,7 +11,7 @@ from arrkernel import ir, library
 from arrkernel.errors import CompileError
 from arrkernel.frontend import arrays
 from arrkernel.frontend.interface import UNBOUND
-from arrkernel.frontend.state import ORIGINAL, Frame, Place
+from arrkernel.frontend.state import ORIGINAL, Live, Place
 from arrkernel.frontend.templates import choices_of
 from arrkernel.frontend.values import Choice, Lost, Partial
 from arrkernel.ir import Atom
@@ -54,7 +54,7 @@ class Outputs:
         for condition, option in choices_of(value):
             if option is ORIGINAL or option is self.ev.inputs.originals.get(place, ORIGINAL):
                 continue
-            if option is UNBOUND and not isinstance(holder, Frame):
+            if option is UNBOUND and isinstance(holder, Live):
                 if type(holder.value) is not dict:
                     raise CompileError("deleting a variable of an outer function does not compile")
                 line = f"{holder.variable}.pop({self.ev.guards.constant(name)}, None)"

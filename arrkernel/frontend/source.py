@@ -108,7 +108,9 @@ def _yields(statements: list[ast.stmt], code: CodeType) -> bool:
             compiled = compile(ast.Module(statements, []), "", "exec", flags, dont_inherit=True)
     except SyntaxError:
         return False
-    return code in _nested(compiled)
+    # pytest rewrites a test module's assertions, but not their meaning.
+    is_rewritten = any("@pytest_ar" in each.co_names for each in (code, *_nested(code)))
+    return is_rewritten or code in _nested(compiled)
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:

@@ -40,7 +40,7 @@ def specialise_region(
 def specialise_call(
     function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], history: History
 ) -> Specialisation:
-    """Compile a whole call. Its entry is `entry(function, args, kwargs)`, and returns the result."""
+    """Compile a whole call. `entry(function, args, kwargs)` returns its result."""
     name = getattr(function, "__name__", "call")
     name = name if name.isidentifier() else "function"
     with _evaluation(["function", "args", "kwargs"], history) as ev:

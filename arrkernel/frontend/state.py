@@ -71,7 +71,16 @@ class Frame:
         return Span(self.file, line, text, self.caller)
 
 
-Place = tuple[Frame | Live, Any]
+@dataclass(eq=False)
+class Contents:
+    """The items of a list or a dict that the region made. They are kept in the container itself."""
+
+    container: Any
+    block: object  # The IR block that it was made in. Only there can it grow.
+    serial: int = field(default_factory=now)
+
+
+Place = tuple[Frame | Live | Contents, Any]
 
 # Jumps are flags, kept in the frame under names that no variable can have.
 LEAVING = "<leaving>"  # The rest of the trip, or of the function, is skipped.
@@ -89,14 +98,27 @@ class State:
         self._trail: list[tuple[Place, Any]] = []
 
     def get(self, place: Place) -> Any:
+        holder, name = place
+        if isinstance(holder, Contents):
+            return holder.container[name]
         value = self.assigned.get(place, ORIGINAL)
-        if value is ORIGINAL and isinstance(place[0], Frame):
-            return JUMPS.get(place[1], ORIGINAL)
-        return value
+        return JUMPS.get(name, value) if value is ORIGINAL and isinstance(holder, Frame) else value
 
     def set(self, place: Place, value: Any) -> None:
-        self._trail.append((place, self.assigned.get(place, ORIGINAL)))
-        self.assigned[place] = value
+        is_item = isinstance(place[0], Contents)
+        self._trail.append(
+            (place, self.get(place) if is_item else self.assigned.get(place, ORIGINAL))
+        )
+        self._put(place, value)
+
+    def _put(self, place: Place, value: Any) -> None:
+        holder, name = place
+        if isinstance(holder, Contents):
+            holder.container[name] = value
+        elif value is ORIGINAL:
+            self.assigned.pop(place, None)
+        else:
+            self.assigned[place] = value
 
     def update(self, changes: Mapping[Place, Any]) -> None:
         for place, value in changes.items():
@@ -119,9 +141,8 @@ class State:
         finally:
             undone = self._trail[mark:]
             del self._trail[mark:]
-            changes.update({p: self.assigned[p] for p, _ in undone if p[0].serial < began})
+            changes.update(
+                {place: self.get(place) for place, _ in undone if place[0].serial < began}
+            )
             for place, old in reversed(undone):
-                if old is ORIGINAL:
-                    self.assigned.pop(place, None)
-                else:
-                    self.assigned[place] = old
+                self._put(place, old)

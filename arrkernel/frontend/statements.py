@@ -102,7 +102,7 @@ def _execute(ev: Evaluator, node: ast.stmt) -> None:
             ev.write(node.name, expressions.closure(ev, node))
         case ast.FunctionDef():
             raise CompileError("defining a decorated function does not compile")
-        case ast.AnnAssign() if ev.call_depth:  # Outside a function, the annotation is kept.
+        case ast.AnnAssign() if ev.functions:  # Outside a function, the annotation is kept.
             if node.value:
                 bind(ev, node.target, ev.evaluate(node.value))
         case ast.Delete():

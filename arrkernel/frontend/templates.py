@@ -309,6 +309,8 @@ def _can_leave(ev: Evaluator, value: Any, boundary: Boundary) -> bool:
         case Closure():
             defaults = tuple(value.defaults.values())
             return value.frame.serial < boundary.began and _can_leave(ev, defaults, boundary)
+        case library.Method():
+            return _can_leave(ev, value.receiver, boundary)
         case Partial():
             return _can_leave(ev, (value.function, value.args, *value.kwargs.values()), boundary)
     return isinstance(value, (Live, Stale)) or not isinstance(value, library.Symbolic)

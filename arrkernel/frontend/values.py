@@ -1,4 +1,4 @@
-"""The compile-time values that only the evaluator knows. `library.values` has numbers and arrays."""
+"""The compile-time values that only the evaluator knows. The library has numbers and arrays."""
 
 from __future__ import annotations
 
@@ -35,6 +35,14 @@ class Partial(Symbolic):
     function: Any
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Parent(Symbolic):
+    """`super()`, in a method of the class `after`."""
+
+    after: type
+    receiver: Any
 
 
 @dataclass(frozen=True, eq=False)

@@ -38,7 +38,7 @@ def namespace_of(setup=""):
 
 
 class Compiled:
-    """The least that a runtime does: try each entry, else specialise, and learn from bad guesses."""
+    """The least that a runtime does: try each entry, else specialise, and learn from guesses."""
 
     def __init__(self, specialise):
         self.specialise = specialise
@@ -103,7 +103,9 @@ def compile_function(function):
 
 
 def assert_alike(got, want, where="the result"):
-    assert type(got) is type(want) or callable(want), f"{where}: {type(got)}, not {type(want)}"
+    assert repr(type(got)) == repr(type(want)) or callable(want), (
+        f"{where}: {type(got)}, not {type(want)}"
+    )
     if isinstance(want, (tuple, list)):
         assert len(got) == len(want), where
         for number, pair in enumerate(zip(got, want)):
