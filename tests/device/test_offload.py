@@ -164,6 +164,20 @@ def test_serial_work_goes_to_the_cpu_between_kernels(device_target):
     assert Run(recur, ramp(LARGE), device_target).targets == [device_target, "cpu", device_target]
 
 
+def test_a_sweep_that_no_kernel_can_run_goes_to_the_cpu_alone(device_target):
+    def rows(b, x):
+        y = mapped(b, x, lambda value: value * 2)
+        with b.sweep(x.shape) as sweep:
+            length = b.cast(b.load(y, sweep.indices), INT64)  # Nothing bounds this memory.
+            row = b.alloc(FLOAT64, [length])
+            with b.sweep([length]) as inner:
+                b.store(row, inner.indices, b.cast(inner.indices[0], FLOAT64))
+            b.store(y, sweep.indices, b.load(row, [length - 1]))
+        return [summed(b, mapped(b, y, lambda value: -value))]
+
+    assert Run(rows, ramp(SMALL), device_target).targets == [device_target, "cpu", device_target]
+
+
 def test_a_filters_result_comes_down_at_its_own_length(device_target):
     def select(b, x):
         out, add = b.alloc(FLOAT64, x.shape), ir.primitive("add", INT64)

@@ -1,5 +1,6 @@
 """A program compiled for a CUDA device: how arguments get in, and results and failures get out."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -8,7 +9,16 @@ import numpy as np
 
 from arrkernel.cuda.device import Device
 from arrkernel.errors import CompileError
-from arrkernel.ir import Aliases, Array, Program, Rewriter, Stmt, dense_strides, written_params
+from arrkernel.ir import (
+    Aliases,
+    Array,
+    Program,
+    Rewriter,
+    Stmt,
+    Sweep,
+    dense_strides,
+    written_params,
+)
 from arrkernel.ir.memory import address_of
 from arrkernel.library.device_array import DeviceArray, byte_span, on_host
 from arrkernel.lower.executable import Copy, Launch
@@ -27,13 +37,15 @@ from arrkernel.runtime.offload.calls import (
     misaligned_arrays,
 )
 from arrkernel.runtime.offload.kernels import KernelCode
-from arrkernel.runtime.offload.partition import partition
+from arrkernel.runtime.offload.partition import HostProgram, partition
 from arrkernel.runtime.offload.script import Script
 from arrkernel.runtime.offload.steps import CpuCall, KernelCall
 from arrkernel.runtime.offload.text import Text
 from arrkernel.runtime.offload.transport import Transport, kept_scratch
+from arrkernel.runtime.offload.work import outer_sweeps
 from arrkernel.runtime.targets import device_for, needs_waiting
 
+_MOST_CUTS = 4
 _NONE: frozenset[Array] = frozenset()
 _CONVERSIONS = {"b": "bool", "i": "int", "u": "int", "f": "float"}
 
@@ -75,36 +87,40 @@ class DeviceExecutable:
     def _variant(self, packed: frozenset[Array], misaligned: frozenset[Array]) -> Any:
         key = packed, misaligned | self._overlapping
         if key not in self._variants:
-            program = _with_packed(self._program, packed)
-            try:
-                self._variants[key] = self._compile(program, key[1], self._merge)
-            except CompileError:
-                if not self._merge:
-                    raise
-                # The generator may refuse a combination, and still take its sweeps one at a time.
-                self._variants[key] = self._compile(program, key[1], merge=False)
+            self._variants[key] = self._compile(_with_packed(self._program, packed), key[1])
         return self._variants[key]
 
-    def _compile(
-        self, program: Program, misaligned_params: frozenset[Array], merge: bool
-    ) -> Callable[..., Any]:
-        host = partition(program, merge)
-        misaligned = misaligned_arrays(host.body, misaligned_params) | set(host.slots)
-        calls = [step for step in host_steps(host.body) if isinstance(step, KernelCall | CpuCall)]
-        programs = {call: closed(program.name, call.body, host.aliases) for call in calls}
-        code: dict[Stmt, Any] = {
-            call: KernelCode(call, programs[call], misaligned, self._device)
-            for call in calls
-            if isinstance(call, KernelCall)
-        }
-        for kernels in code.values():  # Only now, as the generator might have refused any of them.
+    def _compile(self, program: Program, misaligned_params: frozenset[Array]) -> Callable[..., Any]:
+        host, code = self._planned(program, misaligned_params)
+        for kernels in code.values():
             kernels.load()
-        for call in calls:
+        for call in host_steps(host.body):
             if isinstance(call, CpuCall):
-                code[call] = CpuCode(programs[call])
+                code[call] = CpuCode(closed(program.name, call.body, host.aliases))
                 self._uses_cpu = True
         params = sorted(program.params, key=lambda param: not isinstance(param, Array))
         return Script(host.slots, code).build(params, host.body)
+
+    def _planned(
+        self, program: Program, misaligned_params: frozenset[Array]
+    ) -> tuple[HostProgram, dict[Stmt, Any]]:
+        """Cut the program, and cut it finer where the generator refuses a task."""
+        refusals: Counter[Sweep] = Counter()
+        for _ in range(_MOST_CUTS):
+            host = partition(program, self._merge, refusals)
+            misaligned = misaligned_arrays(host.body, misaligned_params) | set(host.slots)
+            code: dict[Stmt, Any] = {}
+            refusal = None
+            for call in (step for step in host_steps(host.body) if isinstance(step, KernelCall)):
+                task = closed(program.name, call.body, host.aliases)
+                try:
+                    code[call] = KernelCode(call, task, misaligned, self._device)
+                except CompileError as error:
+                    refusal = error
+                    refusals.update(outer_sweeps(call))
+            if refusal is None:
+                return host, code
+        raise refusal  # type: ignore[misc]
 
     def run(self, *arguments: Any) -> tuple[Any, ...]:
         device = self._device

@@ -8,6 +8,7 @@ A scalar that a kernel computes is *remote*: it stays in a *slot* of device memo
 kernels read it. The host fetches it only for a size, a branch or a result, since it must wait.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -55,9 +56,12 @@ class HostProgram:
     aliases: Aliases
 
 
-def partition(program: Program, merge: bool) -> HostProgram:
-    """Without `merge`, every sweep is a kernel of its own, and loops stay on the host."""
-    whole = _Whole(program, merge)
+def partition(program: Program, merge: bool, refusals: Counter[Sweep]) -> HostProgram:
+    """Without `merge`, every sweep is a kernel of its own, and loops stay on the host.
+
+    So it is for a sweep whose kernel the generator has refused once. After twice, the CPU runs it.
+    """
+    whole = _Whole(program, merge, refusals)
     if any(map(has_sweep, program.body.body)):
         body = _Cutter(whole, program.body, {}).cut()
     else:
@@ -83,8 +87,9 @@ def _touched(statement: Stmt) -> frozenset[Array]:
 class _Whole:
     """What is known of the whole program."""
 
-    def __init__(self, program: Program, merge: bool) -> None:
+    def __init__(self, program: Program, merge: bool, refusals: Counter[Sweep]) -> None:
         self.merge = merge
+        self.refusals = refusals
         self.aliases = Aliases(program)
         self.estimate = Estimator(program)
         self.slots: list[Array] = []
@@ -120,7 +125,9 @@ class _Cutter:
         for position, statement in enumerate(filled):
             if isinstance(statement, Loop) and has_sweep(statement):
                 if not self._fits_a_block(statement):
-                    body += prepare.floats_in_memory(statement)
+                    rewritten = prepare.floats_in_memory(statement)
+                    self.whole.on_device.update(s.array for s in rewritten if isinstance(s, Alloc))
+                    body += rewritten
                     continue
                 if pointers.live(statement) and (copied := pointers.copied(statement, position)):
                     body += copied
@@ -152,9 +159,7 @@ class _Cutter:
             if self._is_cheaper_than_copies(s) and not gives_pointer:
                 self._place_small(s, is_brief=False)
             else:
-                self._close_group()
-                self._bring_to_host(s.free)
-                self.steps.append(CpuCall(Block((s,), s.binds), s.binds, span=s.span))
+                self._place_on_cpu(s)
         elif gives_pointer:
             self._place_on_host(s)
         elif self._needs_no_device(s):
@@ -163,7 +168,8 @@ class _Cutter:
             self._join(s)
 
     def _fits_a_block(self, s: Stmt) -> bool:
-        return self.whole.merge and self.whole.estimate.has_small_steps(s)
+        is_refused = any(self.whole.refusals[sweep] for sweep in outer_sweeps(s))
+        return self.whole.merge and not is_refused and self.whole.estimate.has_small_steps(s)
 
     def _is_cheaper_than_copies(self, s: Stmt) -> bool:
         """Serial work belongs on the CPU, unless it is brief and its arrays are on the device."""
@@ -181,8 +187,10 @@ class _Cutter:
         return arrays.isdisjoint(self.whole.on_device) and arrays.isdisjoint(self.group_touches)
 
     def _place_sweep(self, s: Sweep) -> None:
-        points = self.whole.estimate.points(s)
-        if self.whole.merge and points <= EPILOGUE_POINTS:
+        if self.whole.refusals[s] > 1:
+            self._place_on_cpu(s)
+            return
+        if self._fits_a_block(s) and self.whole.estimate.points(s) <= EPILOGUE_POINTS:
             self._place_small(s, is_brief=True)
             return
         self._bring_to_host(sizing_variables(s))
@@ -195,7 +203,7 @@ class _Cutter:
         self._bring_to_host(sizing_variables(s))
         if self.main is not None:
             epilogue = sum(map(self.whole.estimate.points, [*self.parallel[1:], s]))
-            if not is_brief or epilogue > BLOCK_POINTS:
+            if not is_brief or epilogue > BLOCK_POINTS or self.whole.refusals[self.main]:
                 self._close_group()
         if len(self.parallel) >= _MOST_SWEEPS_IN_A_KERNEL:
             self._close_group()
@@ -207,6 +215,11 @@ class _Cutter:
             has_sweep(s) or has_loop(s) or effects(s).writes or effects(s).reads & written
             for s in statements
         )
+
+    def _place_on_cpu(self, s: Stmt) -> None:
+        self._close_group()
+        self._bring_to_host(s.free)
+        self.steps.append(CpuCall(Block((s,), s.binds), s.binds, span=s.span))
 
     def _place_on_host(self, s: Stmt) -> None:
         self._close_group()
