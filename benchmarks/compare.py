@@ -41,9 +41,9 @@ def timings(call, budget=0.5):
     return times[0], statistics.median(times[1:])
 
 
-def copy_bandwidth(gpu):
-    """Bytes read and written each second by a copy far larger than the caches."""
-    source = np.ones(2**28 if gpu else 2**26, np.float32)
+def copy_bandwidth(gpu, n):
+    """Bytes read and written each second by a copy of a few times the workloads' size."""
+    source = np.ones(4 * n, np.float32)
     if gpu:
         import pycuda.driver
 
@@ -114,7 +114,7 @@ def run_worker(who, options):
 def report(options, names):
     peers = options.peers or PEERS["gpu" if options.gpu else "cpu"]
     table = {who: run_worker(who, options) for who in ["arrkernel", *peers]}
-    bandwidth = copy_bandwidth(options.gpu)
+    bandwidth = copy_bandwidth(options.gpu, options.n)
     if options.json:
         options.json.write_text(json.dumps({"copy_bandwidth": bandwidth, **table}, indent=1))
     key = "first" if options.first_call else "seconds"

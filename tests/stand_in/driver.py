@@ -289,6 +289,11 @@ class Driver:
         self.cuMemcpyDtoHAsync(host, address, count, 0)
         self._wait(self._queued)
 
+    def cuMemcpyDtoD(self, target, source, count):
+        require(self._is_allocated(target, count) and self._is_allocated(source, count))
+        view = self._simulator.memory.view
+        self._enqueue(0, lambda: np.copyto(view(target, count), view(source, count)))
+
     # Events
 
     def cuEventCreate(self, out, flags):
