@@ -86,6 +86,11 @@ def _fused(a: Any, b: Any, c: Any) -> Any:
     return a.dtype.type(np.longdouble(a) * b + c)
 
 
+def _power(x: Any, p: Any) -> Any:
+    """On arrays, since for a scalar exponent of 0.5 NumPy takes a square root, and C does not."""
+    return np.power([x, x], [p, p])[0]
+
+
 def _power_slopes(y: Any, x: Any, p: Any) -> tuple[Any, ...]:
     by_base = p.eq(0).select(y.like(0), p * x.op("pow", p - 1))
     return by_base, x.eq(0).select(y.like(0), y * x.op("log"))
@@ -185,7 +190,7 @@ OPS: dict[str, ScalarOp] = {
     "arcsinh": _function(np.arcsinh, "asinh", lambda y, x: (1 / x.op("hypot", 1),)),
     "arccosh": _function(np.arccosh, "acosh", lambda y, x: (1 / ((x - 1) * (x + 1)).op("sqrt"),)),
     "arctanh": _function(np.arctanh, "atanh", lambda y, x: (1 / ((1 - x) * (1 + x)),)),
-    "pow": _function(np.power, "pow", _power_slopes, cost=50, arity=2),
+    "pow": _function(_power, "pow", _power_slopes, cost=50, arity=2),
     "cbrt": _function(np.cbrt, "cbrt", lambda y, x: (1 / (3 * y * y),)),
     "hypot": _function(np.hypot, "hypot", lambda y, a, b: (a / y, b / y), arity=2),
     "fmod": _function(np.fmod, "fmod", lambda y, a, b: (1, ((y - a) / b).op("rint")), arity=2),

@@ -39,11 +39,9 @@ def optimise(
     fuse: bool = True,
     verify: bool = False,
     threads: int | None = None,
-    rows_to_fill: int = 0,
 ) -> Optimised:
     """Optimise for a CPU with so many `threads`, or else for a GPU. With `verify`, the checker
     runs on the input and after every pass."""
-    threads = threads or rows_to_fill // 2 or None
     rows_to_fill = 2 * threads if threads else _GPU_ROWS
     result = Optimised({})
     decisions = result.decisions

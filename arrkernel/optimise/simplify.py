@@ -252,6 +252,7 @@ class Simplifier(Rewriter):
 
     def without_trivial_carries(self, s: Loop) -> Loop:
         kept, counted = [], []
+        sizes = {var for carried in s.carried for var in variables_of(carried)[1:]}
         for entry in zip(s.carried, s.initial, s.body.results, s.results):
             carried, initial, following, result = entry
             if carried is s.condition or not _has_fixed_layout(carried, s.carried):
@@ -259,7 +260,7 @@ class Simplifier(Rewriter):
             elif following is carried or following == initial:
                 self.bind([carried], [self.value(initial)])
                 self.values[result] = self.values[carried]
-            elif (step := _step(s, carried, following)) is not None:
+            elif carried not in sizes and (step := _step(s, carried, following)) is not None:
                 assert s.trips and isinstance(initial, Atom) and isinstance(carried, Var)
                 counted.append(alias(carried, initial + s.index * step))
                 trips = self.b.op("max", self.value(s.trips), 0)
