@@ -10,12 +10,13 @@ from dataclasses import dataclass, replace
 
 from arrkernel.ir import Aliases, Array, Atom, Binder, Block, Fold, Stmt, Store, Sweep, Var, effects
 from arrkernel.ir.facts import Facts
-from arrkernel.optimise.cost import code_size, is_flat, is_large_product
+from arrkernel.optimise.cost import code_size, deepest_points, is_flat, is_large_product
 from arrkernel.optimise.footprints import Footprint, accesses, footprints, stay_apart
 from arrkernel.optimise.structure import alias
 
 _MOST_STATEMENTS = 600  # Keeps compile time linear, and registers within reach.
 _MOST_SIBLING_ARRAYS = 16
+_LOPSIDED = 16  # A sweep this much smaller does not get to choose the other's outer axis.
 
 
 class Refusal(Exception):
@@ -39,6 +40,7 @@ class Cluster:
     free: frozenset[Binder]
     binds: frozenset[Binder]
     size: int
+    work: int
     is_flat: bool
     is_ordered: bool  # Some member's points must keep their order.
 
@@ -52,7 +54,7 @@ class Cluster:
         touched = effects(s)
         return Cluster(
             (Member(position, s, s.indices),), s.extents, prints, touched.reads, touched.writes,
-            s.free, frozenset(s.binds), code_size(s), is_flat(s), keeps_order(s),
+            s.free, frozenset(s.binds), code_size(s), deepest_points(s), is_flat(s), keeps_order(s),
         )  # fmt: skip
 
     def along(self, axes: list[int]) -> Cluster:
@@ -118,7 +120,11 @@ def merge(first: Cluster, second: Cluster, aliases: Aliases, facts: Facts) -> Cl
         pairs.sort(key=lambda pair: pair[1])
     mine, theirs = [k for k, _ in pairs], [k for _, k in pairs]
     is_leading = sorted(mine) == sorted(theirs) == list(range(len(pairs)))
-    if first.is_flat and second.is_flat and not is_leading:
+    is_lopsided = any(
+        0 not in axes and large.work > _LOPSIDED * small.work
+        for large, axes, small in ((first, mine, second), (second, theirs, first))
+    )
+    if is_lopsided or (first.is_flat and second.is_flat and not is_leading):
         raise Refusal("sharing only that axis would walk memory out of order")
     return _join(first.along(mine), second.along(theirs))
 
@@ -181,6 +187,7 @@ def _join(first: Cluster, second: Cluster) -> Cluster:
         first.free | second.free,
         first.binds | second.binds,
         first.size + second.size,
+        max(first.work, second.work),
         first.is_flat and second.is_flat,
         first.is_ordered or second.is_ordered,
     )

@@ -38,7 +38,9 @@ from arrkernel.optimise.structure import bodies
 # Costs, in additions.
 _STREAMED_LOAD = 2.0
 _CACHED_LOAD = 0.5
-_STORING = 9.0  # Writing an element out, and fetching it again.
+_STORING_IN_CACHE = 9.0  # Writing an element out, and fetching it again.
+_STORING_IN_MEMORY = 18.0
+_CACHE_BYTES = 2**23
 _STARTING_A_SWEEP = 300.0
 _LAUNCHING_A_KERNEL = 2e7
 _BROADCAST = 4  # Uses of each element, past which the producer will not merge with its reader.
@@ -177,7 +179,7 @@ class _Planner:
                 if source and len(users[array]) == 2 and not is_reused:
                     producer.cost += source.cost
                     producer.size += source.size
-                else:
+                elif not _is_slice_of(array, producer):
                     producer.cost += len(loads) * (_CACHED_LOAD if is_reused else _STREAMED_LOAD)
 
     def decide(self, producer: _Producer, block: Block, users: dict[Array, list[int]]) -> bool:
@@ -185,7 +187,9 @@ class _Planner:
         checks = effects(sweep).checks or not self.checked.isdisjoint(effects(sweep).reads)
         executions, elements = sum(site.executions for site in sites), points(sweep)
         recomputing = (executions - elements) * producer.cost
-        storing = elements * _STORING + executions * _CACHED_LOAD + _STARTING_A_SWEEP
+        is_far = elements * producer.array.dtype.itemsize > _CACHE_BYTES
+        round_trip = _STORING_IN_MEMORY if is_far else _STORING_IN_CACHE
+        storing = elements * round_trip + executions * _CACHED_LOAD + _STARTING_A_SWEEP
         if self.on_gpu and len(sites) == 1 and executions >= _BROADCAST * elements:
             storing += _LAUNCHING_A_KERNEL * (producer.cost <= _MOST_BROADCAST_COST)
         if (
@@ -206,6 +210,19 @@ class _Planner:
             span = block.body[reader].span
             self.decisions.append(Decision(sweep.span, span, producer.array.name, True, reason))
         return True
+
+
+def _is_slice_of(source: Array, producer: _Producer) -> bool:
+    """Whether a producer only copies rows, so that reading the original costs no more."""
+    match producer.sweep.body.body:
+        case Load() as load, Store() as store:
+            last = producer.sweep.indices[-1]
+            steps = (
+                a.offset(x.indices).coefficient(last)
+                for a, x in ((source, load), (store.array, store))
+            )
+            return all(step == 1 for step in steps)
+    return False
 
 
 def _add_sites(

@@ -135,6 +135,8 @@ class Simplifier(Rewriter):
 
     def store(self, s: Store) -> None:
         indices, value = self.each(s.indices), self.value(s.value)
+        if not s.contested and s.array not in self.fills and self.recall(s.array, indices) == value:
+            return
         self.b.store(self.value(s.array), indices, value, s.contested)
         self.forget(self.aliases.closure([s.array]) - {s.array})
         self.fills.pop(s.array, None)
