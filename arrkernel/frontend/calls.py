@@ -24,6 +24,7 @@ from arrkernel.frontend.source import FunctionNode, definition_of, is_installed
 from arrkernel.frontend.state import FINISHED, RESULT, Frame, Live
 from arrkernel.frontend.values import Choice, Closure, Items, Parent, Partial, assemble
 from arrkernel.library import Either, Method, WouldRaise
+from arrkernel.library.mapping import vectorized
 
 if TYPE_CHECKING:
     from arrkernel.frontend.evaluator import Evaluator
@@ -46,7 +47,7 @@ def call(ev: Evaluator, function: Any, args: Sequence[Any], kwargs: Keywords) ->
             return _inline(ev, function.node, frame, args, kwargs, function.defaults.get, None)
         case Live():
             return _call_live(ev, function, args, kwargs)
-        case Method(receiver=Live() | list() | dict()):
+        case Method(function=method) if method in objects.METHODS.values():
             return _call_checked(function.function, [ev, function.receiver, *args], kwargs)
         case type() if is_named_tuple(function) and "_make" in vars(function):
             return _named_tuple(function, args, kwargs)
@@ -266,6 +267,7 @@ _BUILTINS: Sequence[tuple[Any, Callable[..., Any]]] = (
     (tuple, lambda ev, items=(), /: tuple(iteration.unpack(ev, items))),
     (list, lambda ev, items=(), /: ev.own(iteration.unpack(ev, items))),
     (dict, _dict),
+    (np.vectorize, lambda ev, pyfunc: vectorized(pyfunc)),
     (partial, lambda ev, function, /, *args, **kwargs: Partial(function, args, kwargs)),
     (isinstance, _isinstance),
     (type, _type),

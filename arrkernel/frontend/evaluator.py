@@ -18,7 +18,7 @@ from arrkernel.frontend.advice import advice_on
 from arrkernel.frontend.branches import distribute, select
 from arrkernel.frontend.guards import Guards
 from arrkernel.frontend.inputs import Inputs
-from arrkernel.frontend.interface import UNBOUND, History, Unsupported
+from arrkernel.frontend.interface import UNBOUND, Borrow, History, Unsupported
 from arrkernel.frontend.source import FunctionNode
 from arrkernel.frontend.state import JUMPS, ORIGINAL, Contents, Frame, Live, Place, State, now
 from arrkernel.frontend.templates import choices_of, narrow, without
@@ -40,10 +40,10 @@ Made = TypeVar("Made")
 class Evaluator(library.Context):
     frame: Frame
 
-    def __init__(self, guards: Guards, history: History) -> None:
+    def __init__(self, guards: Guards, history: History, borrow: Borrow | None) -> None:
         super().__init__(ir.Builder(), history.wrong_guesses)
         self.guards = guards
-        self.inputs = Inputs(self.b, guards, history)
+        self.inputs = Inputs(self.b, guards, history, borrow)
         self.state = State()
         self.root: Frame | None = None  # The region's frame. A whole call has none.
         self.wanted: frozenset[str] | None = None

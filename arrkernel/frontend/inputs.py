@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from arrkernel import ir, library
-from arrkernel.errors import CompileError
+from arrkernel.errors import CompileError, TargetError
 from arrkernel.frontend import limits
 from arrkernel.frontend.guards import Guards
-from arrkernel.frontend.interface import UNBOUND, History
+from arrkernel.frontend.interface import UNBOUND, Borrow, History
 from arrkernel.frontend.layouts import ARRAY_TYPES, Layouts, refusal
 from arrkernel.frontend.state import Live, Place
 from arrkernel.frontend.values import Partial, assemble
@@ -24,6 +24,8 @@ from arrkernel.ir import Atom, Const, Var
 from arrkernel.ir.ops import evaluate
 from arrkernel.ir.values import spell_polynomial
 from arrkernel.library import Range, Scalar
+from arrkernel.library.device_array import is_foreign
+from arrkernel.library.mapping import vectorized
 
 _SINGLETONS = (type, types.ModuleType, np.ufunc, type(None), type(...), np.finfo, np.iinfo)
 _NUMBER_MODULES = ("numpy", "math", "cmath")  # Whose numbers, like pi, are constants.
@@ -34,8 +36,11 @@ _MOST_LENGTHS = 3
 
 
 class Inputs:
-    def __init__(self, b: ir.Builder, guards: Guards, history: History) -> None:
+    def __init__(
+        self, b: ir.Builder, guards: Guards, history: History, borrow: Borrow | None
+    ) -> None:
         self.b = b
+        self.borrow = borrow
         self.guards = guards
         self.history = history
         self.layouts = Layouts(guards, history)
@@ -124,6 +129,16 @@ class Inputs:
         elif kind is functools.partial:
             keywords = self.keywords(value.keywords, f"{variable}.keywords", label)
             return Partial(part("func"), part("args"), keywords)
+        elif kind is np.vectorize:
+            guards.require(f"{guards.constant(_is_plain)}({variable}) is {_is_plain(value)}")
+            if _is_plain(value):
+                return vectorized(part("pyfunc"))
+        elif self.borrow and hasattr(kind, "__cuda_array_interface__"):
+            lent = _borrowed(self.borrow, value)
+            code = f"{guards.constant(_borrowed)}({guards.constant(self.borrow)}, {variable})"
+            guards.require_same(f"type({guards.fetch(code)})", type(lent))
+            if lent is not None:
+                return self.layouts.admit(lent, guards.fetch(code), label)
         return Live(value, variable, label)
 
     def _items(self, values: Any, variable: str, label: str) -> list[Any]:
@@ -346,6 +361,20 @@ def _is_numpys(value: Any) -> bool:
     if type(value) is type(np.sum):
         return True
     return type(value).__module__ == "numpy.lib._index_tricks_impl" or value is np.mgrid
+
+
+def _is_plain(function: Any) -> bool:
+    """Whether an `np.vectorize` has no options."""
+    return not (function.otypes or function.signature or function.excluded or function.cache)
+
+
+def _borrowed(borrow: Borrow, foreign: Any) -> Any:
+    """Another library's GPU array as one of ours, or None if it cannot be."""
+    try:
+        array = borrow(foreign) if is_foreign(foreign) else None
+    except (TargetError, TypeError, ValueError):
+        return None
+    return None if array is None or refusal(array) else array
 
 
 def _lacks(holder: Any, name: str) -> bool:

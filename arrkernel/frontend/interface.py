@@ -24,6 +24,8 @@ MISS = Marker.MISS  # What an entry returns, having done nothing, when a guard f
 UNBOUND = Marker.UNBOUND  # The value of a local variable that has none.
 RETURNED = "<return>"  # Among a region's locals, it takes the value of a `return` statement.
 
+Borrow = Callable[[Any], Any]  # Makes a device array over another library's GPU array.
+
 
 @dataclass(frozen=True, eq=False)
 class Region:

@@ -116,7 +116,7 @@ def get_attribute(ev: Evaluator, value: Any, name: str) -> Any:
         if not hasattr(value, name):
             raise WouldRaise(f"a {type(value).__name__} has no attribute {name}")
         return getattr(value, name)
-    if (method := _METHODS.get((type_of(value), name))) is not None:
+    if (method := METHODS.get((type_of(value), name))) is not None:
         return Method(name, method, value)
     if is_named_tuple(type(value)) and name in value._fields:
         return value[value._fields.index(name)]
@@ -290,7 +290,7 @@ def _view(pick: Any) -> Any:
     return method
 
 
-_METHODS = {
+METHODS = {
     (list, "append"): _append,
     (dict, "get"): _get,
     (dict, "keys"): _view(lambda key, value: key),

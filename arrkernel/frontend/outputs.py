@@ -86,9 +86,7 @@ class Outputs:
                 return f"slice({', '.join(map(self.code, (value.start, value.stop, value.step)))})"
             case Range():
                 return f"range({', '.join(map(self._int, (value.start, value.stop, value.step)))})"
-            case Method() if (
-                isinstance(value.receiver, library.Symbolic) and value.name.isidentifier()
-            ):
+            case Method() if hasattr(library.type_of(value.receiver), value.name):
                 return f"{self.code(value.receiver)}.{value.name}"
             case Lost():
                 raise CompileError(f"{value.what} is kept after the loop or branch that made it")
@@ -164,5 +162,6 @@ class Outputs:
         spell = lambda atoms: f"({''.join(self._int(atom) + ', ' for atom in atoms)})"
         layout = spell(tensor.shape), self.ev.guards.constant(tensor.dtype)
         place = self._int(tensor.offset * unit), spell([s * unit for s in tensor.strides])
-        code = self._call(arrays.view_of, self.code(owner), *layout, *place)
+        whole = source.variable if source else self.code(owner)
+        code = self._call(arrays.view_of, whole, *layout, *place)
         return self._call(arrays.read_only, code) if owner.writeable > tensor.writeable else code

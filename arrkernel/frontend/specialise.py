@@ -10,7 +10,14 @@ from arrkernel.errors import CompileError
 from arrkernel.frontend.branches import branch
 from arrkernel.frontend.evaluator import Evaluator
 from arrkernel.frontend.guards import Guards
-from arrkernel.frontend.interface import RETURNED, History, Region, Specialisation, Unsupported
+from arrkernel.frontend.interface import (
+    RETURNED,
+    Borrow,
+    History,
+    Region,
+    Specialisation,
+    Unsupported,
+)
 from arrkernel.frontend.outputs import Outputs
 from arrkernel.frontend.state import FINISHED, JUMPS, RESULT, Frame, Live
 from arrkernel.frontend.templates import narrow
@@ -18,11 +25,15 @@ from arrkernel.library.device_array import DeviceArray
 
 
 def specialise_region(
-    region: Region, namespace: dict[str, Any], values: Sequence[Any], history: History
+    region: Region,
+    namespace: dict[str, Any],
+    values: Sequence[Any],
+    history: History,
+    borrow: Borrow | None = None,
 ) -> Specialisation:
     """Compile a region for this namespace and these values of its locals."""
     variables = [f"a{number}" for number in range(len(region.locals))]
-    with _evaluation(["namespace", *variables], history) as ev:
+    with _evaluation(["namespace", *variables], history, borrow) as ev:
         live = ev.inputs.namespace(namespace, "namespace")
         names = frozenset(region.locals)
         frame = ev.frame = ev.root = Frame(names, live, region.file, region.lines, region.caller)
@@ -38,12 +49,16 @@ def specialise_region(
 
 
 def specialise_call(
-    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], history: History
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    history: History,
+    borrow: Borrow | None = None,
 ) -> Specialisation:
     """Compile a whole call. `entry(function, args, kwargs)` returns its result."""
     name = getattr(function, "__name__", "call")
     name = name if name.isidentifier() else "function"
-    with _evaluation(["function", "args", "kwargs"], history) as ev:
+    with _evaluation(["function", "args", "kwargs"], history, borrow) as ev:
         ev.frame = Frame((), Live({}, "", ""), "", ())
         callee = ev.inputs.load(function, "function", name)
         variables = ev.guards.unpack("args", len(args))
@@ -60,8 +75,10 @@ def _parameter_names(function: Any, count: int) -> list[str]:
 
 
 @contextmanager
-def _evaluation(parameters: Sequence[str], history: History) -> Iterator[Evaluator]:
-    ev = Evaluator(Guards(parameters), history)
+def _evaluation(
+    parameters: Sequence[str], history: History, borrow: Borrow | None
+) -> Iterator[Evaluator]:
+    ev = Evaluator(Guards(parameters), history, borrow)
     try:
         yield ev
     except CompileError as error:

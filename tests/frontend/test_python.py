@@ -74,6 +74,7 @@ def late():
     bound = [lambda v, i=i: v + i for i in range(3)]
     return fs[0](0), bound[0](0)
 running = accumulator()
+stepped = np.vectorize(lambda v: v if v > 0 else -2 * v)
 first, second = (lambda v: v + 1), (lambda v: lambda w: v * w)
 """
 
@@ -102,6 +103,7 @@ CELLS = {
     "product": "for i, j in itertools.product(range(3), range(1, 4)): m[i, j] += i * j",
     "slices-and-ranges": "s = slice(calls, None, 2)\nr = range(calls, 5)\ny = x[s]",
     "complex": "z = (m + 1j).T[::2]\nre = z.real\nw = z[0, 1] * 2\nv = complex(w)",
+    "vectorized": "y = stepped(m) + np.vectorize(lambda v, w: max(v, w))(m, 0.5)",
     "flat": "for v in m.flat: x += v",
 }
 
