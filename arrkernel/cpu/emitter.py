@@ -135,9 +135,10 @@ class Emitter(Context):
         if self.gang.lanes > 1:
             under = Lanes(self.gang.lanes, self.gang.var, self.varying_in(s))
         else:
-            setup, s = self.planner.reshape(s, self.repeats, self.outermost is None)
-            for statement in setup:
-                self.statement(statement)
+            setup, shape = self.planner.reshape(s, self.repeats, self.outermost is None)
+            if shape is not s:
+                self.block(ir.Block((*setup, shape)))
+                return
         plan = self.planner.plan(s, self.repeats, under, self.may_thread)
         stages = (
             stages_of(s, self.planner.aliases) if plan.thread_axis is not None and s.scans else []

@@ -164,6 +164,7 @@ class _Entry:
             dtype,
             constant(len(array.shape), "i32"),
             layout,
+            constant(size),
             emitter.atom(array.size * size) if is_dense(array) else constant(-1),
             constant(is_alone, "i1"),
         )

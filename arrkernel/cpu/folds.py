@@ -1,11 +1,15 @@
 """The running state of folds and scans, in scalar code, under lanes and across them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 
 from arrkernel import ir
 from arrkernel.cpu import vectors
 from arrkernel.cpu.code import Value, constant
 from arrkernel.cpu.context import Context, Gang, Rank
+from arrkernel.cpu.sharing import definition
+from arrkernel.ir.algebra import fits
 
 
 class Running:
@@ -22,10 +26,18 @@ class Running:
         initial = initial or context.atoms(operator.neutral)
         self.cells = [self.code.cell(value, lanes) for value in initial]
 
-    def absorb(self, values: Sequence[Value], mask: Value | None = None) -> None:
-        """Lanes outside the mask keep their totals."""
+    def absorb(
+        self,
+        values: Sequence[Value],
+        mask: Value | None = None,
+        shortcut: tuple[ir.Operator, Value] | None = None,
+    ) -> None:
+        """Lanes outside the mask keep their totals. A `shortcut` is an operator for all steps but
+        the first, and whether this is the first."""
         before = [cell.get() for cell in self.cells]
-        after = self.context.apply(self.operator, before, values)
+        after = self.context.apply(shortcut[0] if shortcut else self.operator, before, values)
+        if shortcut:
+            after = [self.code.select(shortcut[1], *pair) for pair in zip(values, after)]
         for cell, old, new in zip(self.cells, before, after):
             cell.set(self.code.select(mask, new, old))
 
@@ -58,6 +70,32 @@ class CompensatedSum(Running):
 
 def is_float_sum(operator: ir.Operator) -> bool:
     return operator.primitive == "add" and operator.left[0].dtype.kind == "f"
+
+
+def without_ties(sweep: ir.Sweep, fold: ir.Fold) -> ir.Operator | None:
+    """The operator of an `argmin` or the like, for a total that holds an earlier point's position.
+
+    It breaks ties by asking whether the new position is the lower, and in order it never is.
+    """
+    operator = fold.operator
+    if operator.primitive or len(sweep.indices) > 1:
+        return None
+    ops = {s.result: s for s in operator.body.body if isinstance(s, ir.Op)}
+    for value, old, new, kept in zip(
+        fold.values, operator.left, operator.right, operator.body.results
+    ):
+        cast, choice = definition(sweep, value, "cast"), isinstance(kept, ir.Var) and ops.get(kept)
+        source = cast.args[0] if cast else value
+        is_position = source is sweep.indices[0] and value.dtype.kind == "i"
+        if not (is_position and fits(source.interval, value.dtype) and choice):
+            continue
+        tests = [s for s in ops.values() if s.op == "lt" and s.args == (new, old)]
+        if tests and choice.op == "select" and set(choice.args[1:]) == {old, new}:
+            b, rest = ir.Builder(), tuple(s for s in operator.body.body if s not in tests)
+            known = dict.fromkeys([test.result for test in tests], ir.FALSE)
+            body = b.block(partial(ir.inline, b, ir.Block(rest, operator.body.results), known))
+            return replace(operator, body=body)
+    return None
 
 
 def fold_lanes(

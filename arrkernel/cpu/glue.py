@@ -15,7 +15,7 @@ _DECLARATIONS = """
 declare void @ark_empty_slots(ptr, i64) nounwind
 declare void @ark_await_turn(ptr, i64, ptr) nounwind
 declare i64 @ark_clock() nounwind
-declare ptr @ark_new_result(ptr, ptr, ptr, ptr, i32, ptr, i64, i1) nounwind
+declare ptr @ark_new_result(ptr, ptr, ptr, ptr, i32, ptr, i64, i64, i1) nounwind
 declare ptr @ark_new_scalar(ptr, ptr, ptr) nounwind
 declare ptr @ark_report_failure(ptr, ptr) nounwind cold
 declare i64 @PyLong_AsUnsignedLongLongMask(ptr)
@@ -120,22 +120,22 @@ done:
 ; %slot, or if there is none, is a view of %base. %dense_bytes is its size, or -1 if it has gaps.
 ; One that is %alone in a far larger block, as a filter's result may be, moves to a smaller one.
 define ptr @ark_new_result(ptr %slot, ptr %base, ptr %data, ptr %dtype, i32 %rank, ptr %layout,
-                           i64 %dense_bytes, i1 %alone) nounwind {{
+                           i64 %item_size, i64 %dense_bytes, i1 %alone) nounwind {{
 entry:
-  %nothing = alloca i64
+  %length = alloca i64
   %strides = getelementptr i64, ptr %layout, i32 %rank
   %block = load ptr, ptr %slot
   store ptr null, ptr %slot
   %is_view = icmp eq ptr %block, null
   br i1 %is_view, label %borrow, label %own
 own:
+  %capacity_field = getelementptr i8, ptr %block, i64 {memory.CAPACITY_OFFSET}
+  %capacity = load i64, ptr %capacity_field
   %is_dense = icmp sge i64 %dense_bytes, 0
   %at_start = icmp eq ptr %block, %data
   %is_whole = and i1 %is_dense, %at_start
   br i1 %is_whole, label %weigh, label %adopt_block
 weigh:
-  %capacity_field = getelementptr i8, ptr %block, i64 {memory.CAPACITY_OFFSET}
-  %capacity = load i64, ptr %capacity_field
   %quadruple = shl i64 %dense_bytes, 2
   %tolerated = add i64 %quadruple, {_SMALLEST_WASTE}
   %wasteful = icmp sgt i64 %capacity, %tolerated
@@ -154,8 +154,9 @@ adopt:
   %whole = call ptr @ark_adopt(ptr %home, ptr %dtype, i32 %rank, ptr %layout, ptr %strides)
   ret ptr %whole
 adopt_block:
-  store i64 0, ptr %nothing
-  %keeper = call ptr @ark_adopt(ptr %block, ptr %dtype, i32 1, ptr %nothing, ptr null)
+  %elements = udiv i64 %capacity, %item_size
+  store i64 %elements, ptr %length
+  %keeper = call ptr @ark_adopt(ptr %block, ptr %dtype, i32 1, ptr %length, ptr null)
   %no_keeper = icmp eq ptr %keeper, null
   br i1 %no_keeper, label %refuse, label %view
 borrow:

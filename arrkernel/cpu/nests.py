@@ -16,6 +16,7 @@ from arrkernel.cpu.folds import (
     fold_lanes,
     is_float_sum,
     scan_lanes,
+    without_ties,
 )
 from arrkernel.cpu.planner import Plan, Tail
 from arrkernel.cpu.ragged import Window
@@ -116,7 +117,15 @@ class Nest:
         elif self.has_lanes and not fold.operator.commutes:
             running.absorb(fold_lanes(context, fold.operator, values, gang))
         else:
-            running.absorb(values, None if gang.mask == self.outer_mask else gang.mask)
+            mask = None if gang.mask == self.outer_mask else gang.mask
+            # A first step that aligns a store would miss some lanes.
+            may_align = self.has_lanes and self._long_stores(0)
+            if (ascending := without_ties(self.sweep, fold)) and not may_align:
+                at = context.atom(self.sweep.indices[0], at_first_lane=True)
+                is_first = self.code.compare("eq", at, self.ranges[0][0])
+                running.absorb(values, mask, (ascending, is_first))
+            else:
+                running.absorb(values, mask)
 
     def _point(self) -> None:
         """A fold takes its values as soon as they exist, so that they need not hold registers."""

@@ -13,11 +13,12 @@ from enum import Enum
 from functools import cache
 
 from arrkernel import ir
+from arrkernel.cpu.bands import cut_into_bands
 from arrkernel.cpu.costs import Costs, Lanes, Sizes, likely, likely_extents
 from arrkernel.cpu.machine import cache_bytes
 from arrkernel.cpu.readahead import read_ahead
 from arrkernel.cpu.sharing import Sharing, arrays_of
-from arrkernel.cpu.staging import stage_rows
+from arrkernel.cpu.staging import RowCopy, stage_rows
 from arrkernel.cpu.tiling import cut_into_strips, jam
 from arrkernel.cpu.tuning import Tuning
 from arrkernel.cpu.uniformity import varies, varying_in
@@ -78,10 +79,10 @@ class Planner:
         """`repeats` is how often the sweep is likely to run, and `under` the lanes around it."""
         if under.width > 1:
             plan = Plan(self._order(sweep), 0)
-            if may_thread and not varies(sweep.extents, under.varying):
+            if may_thread and not varies([self.sizes.work(sweep)[0]], under.varying):
                 plan = replace(plan, cycles=self.costs.serial(sweep, under))
         else:
-            plan = self._cheapest(sweep)
+            plan = self.given.get(sweep) or self._cheapest(sweep)
             if plan.lane_axis is not None:
                 plan = self._shape_loop(
                     sweep, plan, plan.cycles * repeats >= self.tuning.hot_cycles
@@ -98,9 +99,13 @@ class Planner:
         self, sweep: ir.Sweep, repeats: float, is_outermost: bool
     ) -> tuple[list[ir.Stmt], ir.Sweep]:
         """Statements to run first, and a sweep that is cheaper than this one, or else itself."""
+        if sweep in self.given:
+            return [], sweep
         best = self._cheapest(sweep)
         if best.cycles * repeats < self.tuning.hot_cycles or self.tuning.lanes in ("none", "inner"):
             return [], sweep
+        if banded := self._in_bands(sweep, best):
+            return banded
         chosen: tuple[list[ir.Stmt], ir.Sweep] = [], sweep
         for setup, shape, axis in self._shapes(sweep):
             if not self.sharing(shape).allows_lanes(axis):
@@ -123,8 +128,29 @@ class Planner:
         under = Lanes(best.width, None, set())
         cost = lambda s: self.costs.block(ir.Block((s,)), under)
         shape = read_ahead(shape, best.width, cost, self.tuning.stream_bytes // 4)
-        self.given[shape] = best
+        if shape is not sweep:
+            self.given[shape] = best
         return setup, shape
+
+    def _in_bands(self, sweep: ir.Sweep, plan: Plan) -> tuple[list[ir.Stmt], ir.Sweep] | None:
+        """A matrix whose rows are a single vector is walked in order anyway."""
+        if plan.lane_axis != len(sweep.indices) - 1:
+            return None
+        if likely_extents(sweep)[-1] <= plan.width * self._widening(sweep, plan):
+            return None
+        banded = cut_into_bands(self.sharing(sweep), self.tuning.stream_bytes // 16)
+        if banded:
+            bands = banded[0][-1]
+            assert isinstance(bands, ir.Sweep) and isinstance(bands.body.body[-1], ir.Sweep)
+            self.given[bands] = self._cheapest(bands)
+            across = bands.body.body[-1]
+            self.given[across] = self._widened(across, self._cheapest(across))
+        return banded
+
+    def _widened(self, sweep: ir.Sweep, plan: Plan) -> Plan:
+        if plan.lane_axis is None:
+            return plan
+        return replace(plan, width=plan.width * self._widening(sweep, plan))
 
     def _shapes(self, sweep: ir.Sweep) -> Iterator[tuple[list[ir.Stmt], ir.Sweep, int]]:
         """Equivalent sweeps, each with what must precede it and the axis for its lanes."""
@@ -159,7 +185,7 @@ class Planner:
         assert plan.lane_axis is not None
         jammed = self._rows_to_jam(sweep, plan.lane_axis)
         if not jammed:
-            return replace(sweep), replace(plan, width=plan.width * self._widening(sweep, plan))
+            return replace(sweep), self._widened(sweep, plan)
         registers = self.tuning.machine.vector_registers
         inner = [[s for s in rows.body.body if isinstance(s, ir.Sweep)] for rows in jammed]
         live = max(
@@ -186,8 +212,6 @@ class Planner:
     # Lanes
 
     def _choose_lanes(self, sweep: ir.Sweep) -> Plan:
-        if sweep in self.given:
-            return self.given[sweep]
         order, forced = self._order(sweep), self.tuning.lanes
         scalar = Plan(order, self.costs.serial(sweep, Lanes()))
         if forced == "none" or (forced == "inner" and not self.sharing(sweep).is_innermost):
@@ -265,25 +289,30 @@ class Planner:
                 chains += s.binds
         ops = (s for s in sharing.statements if isinstance(s, ir.Op))
         has_math = any(ir.OPS[s.op].cost >= _MATH_COST for s in ops)
-        if not (chains or has_math) or sweep.scans or sweep.segment:
+        has_copies = any(isinstance(s, RowCopy) for s in sharing.statements)
+        if not (chains or has_math or has_copies) or sweep.scans or sweep.segment:
             return 1
         live = sum(self.costs.registers(var.dtype, plan.width) for var in chains)
+        # Idle lanes cost nothing while a short inner loop waits for its own results.
+        waste = 1.1 if sharing.is_innermost or len(sharing.statements) > 24 else 1.35
         for factor in (4, 2):
             if (
                 live * factor <= self.tuning.machine.vector_registers / 2
                 and len(sharing.statements) * factor <= _MOST_WIDENED_STATEMENTS
-                and self._suits(sweep, plan, factor, cache_bytes(1) * 2 // 3)
+                and self._suits(sweep, plan, factor, cache_bytes(1) * 2 // 3, waste)
             ):
                 return factor
         return 1
 
-    def _suits(self, sweep: ir.Sweep, plan: Plan, factor: int, room: int) -> bool:
+    def _suits(
+        self, sweep: ir.Sweep, plan: Plan, factor: int, room: int, waste: float = 1.1
+    ) -> bool:
         """Whether that many times the lanes would be busy, and their own arrays stay in cache."""
         assert plan.lane_axis is not None
         extent, width = likely_extents(sweep)[plan.lane_axis], plan.width * factor
         padded, tight = (math.ceil(extent / lanes) * lanes for lanes in (width, plan.width))
         is_cached = _private_bytes(self.sharing(sweep)) * width <= room
-        return width <= MOST_LANES and padded <= 1.1 * tight and is_cached
+        return width <= MOST_LANES and padded <= waste * tight and is_cached
 
     # Threads
 

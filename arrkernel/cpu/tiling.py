@@ -9,6 +9,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from arrkernel import ir
+from arrkernel.cpu.costs import likely
+
+
+def open_strip(b: ir.Builder, rows: ir.Atom, strip: ir.Var, height: int) -> tuple[ir.Atom, ir.Atom]:
+    """A strip's first row, and how many it has."""
+    if rows.interval[1] <= height:
+        return ir.ZERO, rows
+    if all(factor % height == 0 for factor in rows.terms.values()):
+        return strip * height, ir.Const(height)
+    count = ir.Var("rows", ir.INT64, (1, height), min(height, likely(rows)))
+    b.emit(ir.Op(count, "min", (rows - strip * height, ir.Const(height))))
+    return strip * height, count
 
 
 def cut_into_strips(
@@ -23,10 +35,9 @@ def cut_into_strips(
     with b.sweep([*(sweep.extents[a] for a in others), strips, sweep.extents[lane_axis]]) as outer:
         *leading, strip, lane = outer.indices
         copier.bind([sweep.indices[axis] for axis in (*others, lane_axis)], [*leading, lane])
-        count = ir.Var("rows", ir.INT64, (1, height), max(min(height, rows.estimate()), 1))
-        b.emit(ir.Op(count, "min", (rows - strip * height, ir.Const(height))))
+        first, count = open_strip(b, rows, strip, height)
         with b.sweep([count]) as inner:
-            copier.values[sweep.indices[row_axis]] = strip * height + inner.indices[0]
+            copier.values[sweep.indices[row_axis]] = first + inner.indices[0]
             copier.splice(sweep.body)
             inner.folds += [copier.fold(fold) for fold in sweep.folds]
         outer.folds += [replace(f, values=own.results) for f, own in zip(sweep.folds, inner.folds)]

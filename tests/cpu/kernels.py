@@ -389,3 +389,39 @@ def short_rows(b, n, m):
             b.put(y, at, *b.scan(primitive("add", dtype), [b.load(x, at)]))
         results.append(y)
     return results
+
+
+@kernel
+def positions_of_minima(b, n, m):
+    def leftmost(left, right):
+        (x, i), (y, j) = map(b.term, left), map(b.term, right)
+        takes = (y < x) | x.eq(y) & (j < i)
+        return [takes.select(y, x).atom, takes.select(j, i).atom]
+
+    x, by_row, by_column = b.input(INT32, n, m, limit=3), b.alloc(INT32, [n]), b.alloc(INT32, [m])
+    operator = b.operator([INT32] * 2, leftmost, [Const(2, INT32), Const(9999, INT32)], True)
+    for y, length, order in [(by_row, m, 1), (by_column, n, -1)]:
+        with b.sweep(y.shape) as outer:
+            with b.sweep([length]) as s:
+                value = b.load(x, [*outer.indices, *s.indices][::order])
+                _, position = s.fold(operator, [value, b.cast(s.indices[0], INT32)])
+            b.put(y, outer.indices, position)
+    return by_row, by_column
+
+
+@kernel
+def normalised_columns(b, n, m):
+    x, y = b.input(FLOAT32, n, m), b.alloc(FLOAT32, [n, m])
+    with b.sweep([m]) as across:
+        (j,) = across.indices
+        with b.sweep([n]) as s:
+            (top,) = s.fold(primitive("max", FLOAT32), [b.load(x, [*s.indices, j])])
+        column = b.alloc(FLOAT32, [n])
+        with b.sweep([n]) as s:
+            value = b.get(x, *s.indices, j) - top - 1
+            b.put(column, s.indices, value)
+            total = b.add(s, value)
+        with b.sweep([n]) as s:
+            b.put(y, [*s.indices, j], b.get(column, *s.indices) / total)
+        grand = b.add(across, b.term(total))
+    return y, grand

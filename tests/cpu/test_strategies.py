@@ -53,7 +53,12 @@ def test_sizes_that_vary(name, tuning):
 @pytest.mark.parametrize("name", KERNELS)
 def test_rows_that_are_staged_and_jammed(name, machine):
     tuning = Tuning(machine, lanes="outer", **EAGER, stream_bytes=0)
-    check(name, Kernel(KERNELS[name], least=1), tuning, [*SIZES[3:], (200, 5), (7, 200)])
+    check(
+        name,
+        Kernel(KERNELS[name], typical=(100, 100), least=1),
+        tuning,
+        [*SIZES[3:], (200, 5), (7, 200)],
+    )
 
 
 @pytest.mark.parametrize("sizes", [(16, 16), (129, 3), (4, 130)], ids=str)
