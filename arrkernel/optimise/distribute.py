@@ -53,7 +53,7 @@ class _Distributor(Restructurer):
             return None
         if _is_by_columns(s, long):
             return "one column at a time would walk memory out of order"
-        if points(s) < self.rows_to_fill and max(map(points, long)) > _LONG_ROW:
+        if points(s) < self.rows_to_fill and max(map(deepest_points, long)) > _LONG_ROW:
             return "there are too few rows to keep the machine busy"
         if any(points(inner) >= _WIDE for phase in long for inner in inner_sweeps(phase)):
             is_tiled = points(s) >= _WIDE and deepest_points(s) >= _WIDE * _LEAST_WORK
@@ -61,7 +61,7 @@ class _Distributor(Restructurer):
         return None
 
     def split(self, s: Sweep) -> bool:
-        long = [inner for inner in inner_sweeps(s) if points(inner) >= _LONG_COLUMN]
+        long = [inner for inner in inner_sweeps(s) if deepest_points(inner) >= _LONG_COLUMN]
         if not long or any(inner.segment for inner in long):
             return False
         phases = _phases(s, long)
