@@ -146,9 +146,12 @@ def _to_float(code: Code, name: str, rounding: str, ftz: str, sat: str, to: str,
     code.rounding = _ROUNDING_MODES.get(rounding)
     element = "double" if to in _SHORT_FORMATS else element_of(to)
     if kind[0] in "su":
-        a = code.read(kind)
-        # Some hosts convert an unsigned zero by a subtraction, which may round to -0.
-        a = a.cast("sitofp", element) if a.signed else a.cast("uitofp", element).call("fabs")
+        integer = code.read(kind)
+        a = integer.cast("sitofp" if integer.signed else "uitofp", element)
+        # Some hosts convert an unsigned zero by a subtraction, which rounds down to -0. LLVM
+        # assumes the default rounding and would drop a `fabs`.
+        if not integer.signed and rounding == "rm":
+            a = code.opaque(a).call("fabs")
     else:
         a = _read_float(code, kind, ftz)
         a = a.call(_TO_INTEGRAL[rounding]) if rounding in _TO_INTEGRAL else a

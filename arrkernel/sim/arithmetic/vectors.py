@@ -147,6 +147,12 @@ class Code:
         self.lines.append(f"%v{len(self.lines)} = {instruction}")
         return Vector(self, f"%v{len(self.lines) - 1}", element, signed)
 
+    def opaque(self, value: Vector) -> Vector:
+        """The same value, of which the optimiser knows nothing."""
+        slot = self.emit(f"alloca {self.type(value.element)}").name
+        self.lines.append(f"store volatile {value}, ptr {slot}")
+        return self.emit(f"load volatile {self.type(value.element)}, ptr {slot}", value.element)
+
     def register(self, operand: int) -> str:
         place = self.emit(f"getelementptr i64, ptr %operands, i64 {operand}").name
         offset = self.emit(f"load i64, ptr {place}").name
