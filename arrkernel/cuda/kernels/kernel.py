@@ -263,7 +263,7 @@ class Kernel:
         parameters = ",\n".join(f"    {self._parameters[param]}" for param in order)
         opening = [
             f"// {kind.capitalize()}: {why}",
-            f'extern "C" __global__ void __launch_bounds__({self.threads}) {name}(',
+            f'extern "C" __global__ void __launch_bounds__({self.threads}, 1) {name}(',
             f"{parameters}) {{",
             *(f"  {line}" for line in declarations + self.out.top),
         ]

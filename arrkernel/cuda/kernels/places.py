@@ -122,7 +122,12 @@ class Places:
         if axes == 1:
             self._point = self.out.index_name(sweep.indices[0].name)
             self.code.codes[sweep.indices[0]] = Code(self._point, is_narrow=ctype == "int")
-            position += in_vector * (not layout.across)
+            if in_vector and not layout.across:
+                if self.thread.kernel.sizes.divides(layout.width, count):  # One test for a vector.
+                    if sweep.indices[0] in wanted:
+                        self.out.line(f"const {ctype} {self._point} = {position}{in_vector};")
+                    return [f"{position} < {self.code(count)}"] * (not is_exact)
+                position += in_vector
         else:  # Unsigned numbers divide faster.
             self._point, ctype = self.out.name("point"), "unsigned" if ctype == "int" else ctype
         self.out.line(f"const {ctype} {self._point} = {position};")

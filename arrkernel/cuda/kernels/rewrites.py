@@ -87,7 +87,7 @@ def narrow_counts(job: Job, statements: tuple[Stmt, ...]) -> tuple[Stmt, ...]:
             isinstance(s, Load) or bodies(s) or wide not in s.free or (s, at) in updates
             for s, at in users
         )
-        is_alone = Aliases(job.task.program).is_alone(wide)
+        is_alone = wide not in Origins(job.task.program.body).passed_on
         if updates and is_only_counted and is_alone and counts_fit(job, updates):
             statements = _narrowed(statements, alloc)
     return statements

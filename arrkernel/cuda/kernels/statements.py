@@ -215,7 +215,7 @@ class ThreadCode:
         count = self.kernel.sizes.capacity(array.size, _MOST_PRIVATE_BYTES // array.dtype.itemsize)
         if count is None:
             return self.spill(array, step, copies)
-        is_first = self.declares_arrays_first or not self.kernel.storage.aliases.is_alone(array)
+        is_first = self.declares_arrays_first or array in self.kernel.storage.origins.passed_on
         name = self.out.name(array.name or "temporary", everywhere=is_first)
         declaration = f"{c_type(array.dtype)} {name}[{max(count, 1) * copies}];"
         (self.out.top.append if is_first else self.out.statement)(declaration)

@@ -194,6 +194,7 @@ class Origins:
                 self.shifted.add(s.array)
         moves = [(a, b) for a, b in flows if isinstance(a, Array) and isinstance(b, Array)]
         self._origins = {target: set() for target, _ in moves}
+        self.passed_on = {source for _, source in moves}  # Those that another variable may hold.
         settled = None
         while settled != (settled := (sum(map(len, self._origins.values())), len(self.shifted))):
             for target, source in moves:

@@ -105,7 +105,7 @@ class GroupCode(ThreadCode):
                     count = layout.items * window.width
                     keys.setdefault(window.array, {})[self._key(sweep, window)] = count
         for array in (s.array for s in walk(block) if isinstance(s, Alloc)):
-            is_alone = self.kernel.storage.aliases.is_alone(array)
+            is_alone = array not in self.kernel.storage.origins.passed_on
             if is_alone and not strangers[array] and len(keys.get(array, ())) == 1:
                 (self._in_registers[array],) = keys[array].values()
 
