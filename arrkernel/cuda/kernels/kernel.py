@@ -33,7 +33,6 @@ from arrkernel.ir.facts import Facts
 
 _MOST_PARAMETERS = 512
 _MOST_SCRATCH_BYTES = 2**30  # With more, fewer blocks take turns at the work.
-_HOPELESS_SCRATCH_BYTES = 2**36
 _SHARED_FOR_PRIMITIVES = 8 * 1024
 
 
@@ -203,9 +202,6 @@ class Kernel:
     def spill(self, array: Array, group: Group, count: Atom) -> str:
         """A pointer to `count` elements of global scratch that are the group's own."""
         instances = self.threads // group.size
-        if self.sizes.value(count) * array.dtype.itemsize > _HOPELESS_SCRATCH_BYTES:
-            reason = "the size of an array made inside a parallel loop has no known bound"
-            raise CompileError(reason, self.out.span)
         scratch = Array(f"{array.name or 'temporary'}_scratch", array.dtype, [])
         self._block_scratch.append((scratch, count * instances))
         owner = "(long long)blockIdx.x"

@@ -17,6 +17,7 @@ from arrkernel.cuda.kernels.kernel import Kernel
 from arrkernel.cuda.kernels.scalars import PRIMARY, UNARY, Code, Combiner, c_type
 from arrkernel.cuda.kernels.sizes import ceiling, power_of_two_above
 from arrkernel.cuda.kernels.surveys import Remembered, is_unrolled, running_time
+from arrkernel.errors import CompileError
 from arrkernel.ir import (
     FLOAT32,
     FLOAT64,
@@ -46,6 +47,7 @@ from arrkernel.ir import (
 
 _LONGEST_INLINED = 56
 _MOST_PRIVATE_BYTES = 1024
+_MOST_SPECULATIVE_BYTES = 2**28  # Of a block's scratch, for arrays that may be far smaller.
 _INSTRUCTIONS_BETWEEN_POLLS = 2**20
 _LONGEST_FLOAT32_SUM = 4096
 
@@ -223,7 +225,12 @@ class ThreadCode:
 
     def spill(self, array: Array, step: int, copies: int) -> tuple[Atom, str]:
         sizes = self.kernel.sizes
-        bound = sizes.compute("max", sizes.bound(array.size), 1)
+        bound = sizes.bound(array.size)
+        nbytes = sizes.value(bound) * array.dtype.itemsize * self.kernel.threads // self.group.size
+        if nbytes > _MOST_SPECULATIVE_BYTES and not sizes.is_host(array.size):
+            reason = "the size of an array that is made inside a parallel loop has no known bound"
+            raise CompileError(reason, self.out.span)
+        bound = sizes.compute("max", bound, 1)
         size = (
             Const(ceiling(bound.value, step))
             if isinstance(bound, Const)
