@@ -26,6 +26,8 @@ from arrkernel.library.lazy import (
     detached,
     finish,
     lazy,
+    materialise,
+    memory_order,
     require_same_shape,
     stretched,
     tensor,
@@ -156,9 +158,25 @@ def getitem(ctx: Context, a: Tensor, key: Any) -> Any:
     if not found.arrays:
         return number(load(ctx.b, found.view, ())) if found.is_element else found.view
     if found.mask is None:
-        return finish(ctx, gather(ctx, found))
+        gathered = gather(ctx, found)
+        return (
+            materialise(ctx, gathered, _gathered_order(ctx, found, gathered.ndim))
+            if gathered.ndim
+            else finish(ctx, gathered)
+        )
     result = selection.compact(ctx, selection.mask_of(ctx, found.mask), lazy(ctx, found.view))
     return views.moveaxis(ctx, result, 0, found.place) if found.place else result
+
+
+def _gathered_order(ctx: Context, key: Subscript, ndim: int) -> list[int]:
+    """NumPy puts the index arrays' axes outermost in memory, wherever they are in the shape."""
+    chosen = sum(array.ndim if array.dtype == BOOL else 1 for array in key.arrays)
+    kept = [axis - chosen for axis in lazy(ctx, key.view).order if axis >= chosen]
+    rank = ndim - len(kept)
+    indices = [lazy(ctx, array) for array in key.arrays if array.dtype != BOOL]
+    layouts = [(0,) * (rank - one.ndim) + layout for one in indices for layout in one.layouts]
+    outer = [key.place + axis for axis in memory_order(rank, () if kept else layouts)]
+    return outer + [axis if axis < key.place else axis + rank for axis in kept]
 
 
 def gather(ctx: Context, key: Subscript) -> Lazy:

@@ -177,7 +177,7 @@ def position_of_extreme(over: Reduction, values: Lazy, is_max: bool) -> Lazy:
         found = Term(ctx.b, over.fold_at(monoid, pair, indices)[-1]).cast(INT64)
         return found.op("max", 0).op("min", over.extent - 1)  # Spares later bounds checks.
 
-    return over.require_elements(over.each_result(INT64, at), "an empty array has no extreme")
+    return over.require_elements(Lazy(INT64, over.shape, at), "an empty array has no extreme")
 
 
 def _arg_extreme(is_max: bool, skips_nan: bool = False) -> Callable[..., Any]:

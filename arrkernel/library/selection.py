@@ -73,7 +73,9 @@ def _fill_compactly(ctx: Context, result: Tensor, mask: Mask, source: Lazy) -> N
 
 def compact(ctx: Context, mask: Mask, source: Lazy) -> Tensor:
     """`source[mask]`, in a buffer with room for every element."""
-    room = allocate(ctx.b, source.dtype, [mask.flags.size, *source.shape[mask.flags.ndim :]])
+    rank = mask.flags.ndim
+    order = [0, *[axis - rank + 1 for axis in source.order if axis >= rank]]
+    room = allocate(ctx.b, source.dtype, [mask.flags.size, *source.shape[rank:]], order)
     result = narrow(room, 0, ZERO, mask.count)
     _fill_compactly(ctx, result, mask, source)
     return result

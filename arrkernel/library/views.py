@@ -11,7 +11,7 @@ import numpy as np
 
 from arrkernel import ir
 from arrkernel.errors import CompileError
-from arrkernel.ir import ONE, TRUE, ZERO, Atom, Const, Term
+from arrkernel.ir import ONE, ZERO, Atom, Const
 from arrkernel.library.arguments import (
     axes_of,
     axis_of,
@@ -25,7 +25,6 @@ from arrkernel.library.arguments import (
     to_index,
 )
 from arrkernel.library.context import Context, Functions, WouldRaise
-from arrkernel.library.elements import constant
 from arrkernel.library.lazy import (
     broadcast_shapes,
     index_scale,
@@ -33,9 +32,8 @@ from arrkernel.library.lazy import (
     materialise,
     require_broadcasts_to,
     tensor,
-    uniform,
 )
-from arrkernel.library.memory import replaced
+from arrkernel.library.memory import allocate, replaced
 from arrkernel.library.values import Merged, Tensor, is_number, real_dtype
 
 Step = Mapping[int, Atom]
@@ -86,22 +84,37 @@ def moved_axes(ndim: int, source: Sequence[int], destination: Sequence[int]) -> 
 # Reshaping
 
 
+def _with_plain_ones(ctx: Context, a: Tensor) -> Tensor:
+    """The stride of an axis of size one does not count, so run-time sizes must say if they are."""
+    is_one = lambda size: ctx.decide(ctx.b.op("eq", size, 1), "a size is one", size.estimate() == 1)
+    return replace(a, shape=tuple(ONE if is_one(size) else size for size in a.shape))
+
+
 def _lie_evenly(ctx: Context, sizes: Sequence[Atom], strides: Sequence[Atom]) -> bool:
     """Whether each axis steps over exactly the whole of the next one."""
-    holds, likely = Term(ctx.b, TRUE), True
-    for size, outer, inner_size, inner in zip(sizes, strides, sizes[1:], strides[1:]):
-        if outer != inner * inner_size:
-            is_trivial = Term(ctx.b, size).eq(1)
-            holds &= Term(ctx.b, outer).eq(inner * inner_size) | is_trivial
-            likely &= outer.estimate() == (inner * inner_size).estimate() or size.estimate() == 1
-    return ctx.decide(holds.atom, "an array's elements lie evenly in memory", likely)
+    pairs = [(outer, inner * size) for outer, inner, size in zip(strides, strides[1:], sizes[1:])]
+    holds = ctx.all_of(ctx.b.op("eq", *pair) for pair in pairs)
+    likely = all(outer.estimate() == span.estimate() for outer, span in pairs)
+    return ctx.decide(holds, "an array's elements lie evenly in memory", likely)
+
+
+def _is_dense(a: Tensor) -> bool:
+    """Whether the array is visibly in C order, with no gaps."""
+    unit = a.dtype.itemsize // a.buffer.array.dtype.itemsize
+    triples = zip(a.shape, a.strides, ir.dense_strides(a.shape))
+    return all(size == 1 or stride == dense * unit for size, stride, dense in triples)
 
 
 def is_contiguous(ctx: Context, a: Tensor, order: str = "C") -> bool:
-    axes = [axis for axis in range(a.ndim) if a.shape[axis] != 1][:: 1 if order == "C" else -1]
+    a = a if order == "C" else transpose(ctx, a)
+    if a.size == 0 or _is_dense(a):
+        return True
+    a = _with_plain_ones(ctx, a)
+    axes = [axis for axis in range(a.ndim) if a.shape[axis] != 1]
     unit = Const(a.dtype.itemsize // a.buffer.array.dtype.itemsize)
-    sizes, strides = [a.shape[k] for k in axes], [a.strides[k] for k in axes]
-    return a.size == 0 or _lie_evenly(ctx, [*sizes, ONE], [*strides, unit])
+    return _lie_evenly(
+        ctx, [*[a.shape[k] for k in axes], ONE], [*[a.strides[k] for k in axes], unit]
+    )
 
 
 def _matching_groups(
@@ -127,7 +140,9 @@ def reshaped(ctx: Context, a: Tensor, shape: Sequence[Atom]) -> Tensor:
     """In C order, to a shape of the same size: a view where NumPy makes one, and else a copy."""
     if a.size == 0:
         return derive(a, shape, [{}] * len(shape))
-    is_dense = a.strides == ir.dense_strides(a.shape)  # Then any grouping gives a view.
+    is_dense = _is_dense(a)  # Then any grouping gives a view.
+    if not is_dense and sum(size != 1 for size in a.shape) > 1:
+        a = _with_plain_ones(ctx, a)
 
     def are_equal(first: Atom, second: Atom, claim: str) -> bool:
         if first == second or is_dense:
@@ -356,7 +371,8 @@ def part_of(ctx: Context, a: Tensor, part: int) -> Tensor:
         return replace(a, dtype=real_dtype(a.dtype), part=part)
     if part == 0:
         return a
-    zeros = materialise(ctx, uniform(constant(ctx.b, 0, a.dtype), a.shape))
+    order = range(a.ndim)[:: -1 if _is_fortran(ctx, a, "A") else 1]
+    zeros = allocate(ctx.b, a.dtype, a.shape, order, Const(0, a.dtype))
     return replace(zeros, writeable=False)
 
 

@@ -83,6 +83,11 @@ def test_compiled(name, target):
         "np.concatenate([fm, fm])",
         "np.pad(fm, 1)",
         "m[::-1, ::-2] + 1",
+        "m[:, idx]",
+        "t.T[idx]",
+        "t.T[up > 0]",
+        "t.T.argmax(1)",
+        "fm.imag",
     ],
 )
 def test_results_lie_in_memory_as_numpys_do(expression):
