@@ -129,7 +129,14 @@ class Rewriter:
         with self.b.sweep(self.each(s.extents), segment) as sweep:
             self.bind(s.indices, sweep.indices)
             self.splice(s.body)
-            sweep.folds += [self.fold(fold) for fold in s.folds]
+            folds: dict[Any, Fold] = {}
+            for fold in s.folds:
+                key = fold.operator, self.each(fold.values)
+                if key in folds:
+                    self.bind(fold.results, folds[key].results)
+                else:
+                    folds[key] = self.fold(fold)
+            sweep.folds += folds.values()
 
     def loop(self, s: Loop) -> None:
         trips, initial = s.trips and self.value(s.trips), self.each(s.initial)

@@ -26,7 +26,7 @@ from arrkernel.ir import (
 from arrkernel.optimise.cost import deepest_points, inner_sweeps, points
 from arrkernel.optimise.decisions import Decision
 from arrkernel.optimise.nests import distance_moved
-from arrkernel.optimise.structure import Restructurer, substitute_statements
+from arrkernel.optimise.structure import Restructurer, alias, substitute_statements
 
 _LEAST_WORK = 2**16
 _LONG_ROW = 2**14
@@ -99,10 +99,9 @@ class _Distributor(Restructurer):
             self.b.span = next((part.span for part in phase if part in long), s.span)
             rewriter.sweep(replace(s, body=Block(tuple(body)), folds=folds))
         # What follows still knows the folds' results by their old variables.
-        last = self.b.statements.pop()
-        assert isinstance(last, Sweep)
-        folds = tuple(replace(new, results=old.results) for new, old in zip(last.folds, s.folds))
-        self.b.emit(replace(last, folds=folds))
+        for fold in s.folds:
+            for result in fold.results:
+                self.b.adopt(alias(result, rewriter.value(result)))
         for first, second in pairwise(long):
             self.decisions.append(Decision(first.span, second.span, "", False, reason))
         return True

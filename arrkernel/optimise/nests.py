@@ -28,7 +28,7 @@ from arrkernel.optimise.structure import (
 )
 
 _MOST_SUNK = 4  # Cost of the scalar code that may move into an inner sweep.
-_FAR = 64  # A stride at which nothing is left of locality.
+_FAR = 64  # A stride at which little is left of locality.
 
 
 def flatten_nests(program: Program) -> Program:
@@ -69,12 +69,12 @@ class _Flattener(Restructurer):
 
 def distance_moved(s: Stmt, axis: Var) -> int:
     """How far a step along an axis moves a statement's accesses. Stores count double."""
-    return sum(
-        min(abs(array.offset(access.indices).coefficient(axis).estimate()), _FAR)
-        * (1 + access.writes)
-        for array, found in accesses(s).items()
-        for access in found
-    )
+    total = 0
+    for array, found in accesses(s).items():
+        for access in found:
+            step = abs(array.offset(access.indices).coefficient(axis).estimate())
+            total += (min(step, _FAR) + step.bit_length()) * (1 + access.writes)
+    return total
 
 
 def _in_memory_order(s: Sweep) -> Sweep:

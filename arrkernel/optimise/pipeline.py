@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from arrkernel.ir import Check, Loop, Program, check_program, walk
+from arrkernel.optimise.borders import split_borders
 from arrkernel.optimise.contract import contract
 from arrkernel.optimise.dead_code import remove_dead_code
 from arrkernel.optimise.decisions import Decision
@@ -75,6 +76,8 @@ def optimise(
     if Loop in kinds:
         run("carry recurrences", carry_recurrences, tidy=True)
     run("flatten", lambda p: collapse_axes(flatten_nests(p)))
+    if threads:
+        run("split borders", split_borders, tidy=True)
     run("hoist", lambda p: _without_leftovers(p, hoist_invariants(p)))
     result.decisions = list(dict.fromkeys(decisions))
     return result

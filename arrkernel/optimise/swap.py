@@ -1,9 +1,11 @@
 """Stencils in loops: one sweep a step, over two buffers that trade places.
 
 `u[1:-1] = f(u)` must read the old `u`, so it computes a temporary and copies that back. Inside a
-loop, the temporary can instead be the interior of a second `u`, which the next trip reads.
+loop, the update can instead go to a second `u`, which the next trip reads. Nothing then keeps the
+two sweeps apart, and fusion removes the temporary.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from operator import add
@@ -13,12 +15,10 @@ from arrkernel.ir import (
     FALSE,
     ZERO,
     Aliases,
-    Alloc,
     Array,
     Atom,
     Block,
     Const,
-    Load,
     Loop,
     Program,
     Rewriter,
@@ -40,12 +40,12 @@ _LEAST_TRIPS = 3
 _LEAST_POINTS = 256
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Stencil:
     target: Array
-    temporary: Array
-    copy: Sweep
-    corner: tuple[Atom, ...]  # Where the temporary lands in the target.
+    update: Sweep
+    corner: Indices  # Of the box that the update writes.
+    box: Indices
     has_fixed_border: bool
 
 
@@ -54,62 +54,69 @@ def swap_buffers(program: Program, decisions: list[Decision]) -> Program:
     aliases = Aliases(program) if loops else None
     plans = {s: found for s in loops if aliases and (found := _find_stencils(s, aliases))}
     for stencil in (stencil for found in plans.values() for stencil in found):
-        span, reason = stencil.copy.span, "two buffers trade places, so nothing is copied back"
+        span, reason = stencil.update.span, "two buffers trade places, so nothing is copied back"
         decisions.append(Decision(span, span, stencil.target.name, True, reason))
     return _Swapper(plans).program(program) if plans else program
 
 
 def _find_stencils(loop: Loop, aliases: Aliases) -> list[_Stencil]:
     found: dict[Array, _Stencil] = {}
-    unfilled = {s.array for s in loop.body.body if isinstance(s, Alloc) and s.fill is None}
+    writers: defaultdict[Array, list[Stmt]] = defaultdict(list)
     for s in loop.body.body:
-        match s:
-            case Sweep(body=Block((Load() as load, Store() as store)), folds=()):
-                target, temporary = store.array, load.array
-            case _:
-                continue
-        if store.value is not load.result or len(store.indices) != len(load.indices):
+        for array in effects(s).writes:
+            writers[array].append(s)
+    for s in loop.body.body:
+        if not isinstance(s, Sweep) or len(effects(s).writes) != 1:
             continue
-        corner = tuple(to - at for to, at in zip(store.indices, load.indices))
-        users = [other for other in loop.body.body if temporary in other.free]
-        is_candidate = (
+        (target,) = effects(s).writes
+        is_swappable = (
             target in loop.free
             and target not in found
-            and temporary not in loop.body.results
-            and all(aliases.is_alone(array) for array in (target, temporary))
+            and aliases.is_alone(target)
             and target.strides == dense_strides(target.shape, target.order)
-            and all(isinstance(at, Const) for at in corner)
-            and accesses(s)[temporary][0].covers(temporary.shape, load.indices)
-            and all(loop.free.issuperset(size.variables) for size in temporary.shape)
-            and _LEAST_POINTS <= points(s) >= target.size.estimate() / 2
-            and temporary in unfilled
-            and users[-1] is s
-            and not any(temporary in effects(other).writes for other in users[1:])
-            and _is_shifted_read(users[0], s, target, temporary)
-        )  # fmt: skip
-        if is_candidate:
-            writers = [other for other in loop.body.body if target in effects(other).writes]
-            found[target] = _Stencil(target, temporary, s, corner, writers == [s])
+            and points(s) >= max(_LEAST_POINTS, target.size.estimate() // 2)
+            and all(loop.free.issuperset(extent.variables) for extent in s.extents)
+        )
+        if is_swappable and (place := _written_box(s, target)):
+            temporaries = effects(s).reads - loop.free
+            producers = [x for array in temporaries for x in writers.get(array, ())]
+            if any(_reads_shifted(producer, s, target) for producer in producers):
+                found[target] = _Stencil(target, s, *place, writers[target] == [s])
     return list(found.values())
 
 
-def _is_shifted_read(producer: Stmt, copy: Sweep, target: Array, temporary: Array) -> bool:
-    """Whether the copy cannot simply merge into the sweep that fills the temporary."""
+def _written_box(s: Sweep, target: Array) -> tuple[Indices, Indices] | None:
+    """The corner and the shape of what a sweep stores, last of all, and touches nothing beside."""
+    *loads, store = accesses(s)[target]
+    if store.block is not s.body or not isinstance(store.statement, Store):
+        return None
+    if any(load.writes or load.indices != store.indices for load in loads):
+        return None
+    axes = [at.variables for at in store.indices]
+    if sorted(map(len, axes)) != [1] * len(s.indices) or {var for (var,) in axes} != {*s.indices}:
+        return None
+    corner = tuple(at - var for at, (var,) in zip(store.indices, axes))
+    box = tuple(s.extents[s.indices.index(var)] for (var,) in axes)
+    return (corner, box) if all(isinstance(at, Const) for at in corner) else None
+
+
+def _reads_shifted(producer: Stmt, update: Sweep, target: Array) -> bool:
+    """Whether the update cannot simply merge into the sweep that fills its temporary."""
     if not isinstance(producer, Sweep) or target not in accesses(producer):
         return False
-    if not all(isinstance(access.statement, Store) for access in accesses(producer)[temporary]):
-        return False
     facts = Facts()
-    both = [footprints(s, s.indices[0], target, facts) for s in (producer, copy)]
+    both = [footprints(s, s.indices[0], target, facts) for s in (producer, update)]
     return not stay_apart(both[0], both[1], facts)
 
 
 class _Swapper(Rewriter):
+    """A target stands for the current buffer, and its stencil, as a key, for the other one."""
+
     def __init__(self, plans: dict[Loop, list[_Stencil]]) -> None:
         super().__init__()
         self.plans = plans
-        self.stencils = {x.temporary: x for found in plans.values() for x in found}
-        self.copies = {stencil.copy: stencil for stencil in self.stencils.values()}
+        self.updates = {x.update: x for found in plans.values() for x in found}
+        self.redirected: dict[Array, Array] = {}
 
     def loop(self, s: Loop) -> None:
         if s not in self.plans:
@@ -131,9 +138,13 @@ class _Swapper(Rewriter):
                 *self.fresh(s.carried),
                 *map(variable_like, initial[len(s.carried) :]),
             )
-            pairs = [x.target for x in stencils] + [x.temporary for x in stencils]
+            pairs = [*(x.target for x in stencils), *stencils]
             self.values.update(zip(pairs, carried[len(s.carried) :]))
-            yielded = (*self.splice(s.body), *self.each(pairs), self.b.op("not", carried[-1]))
+            yielded = (
+                *self.splice(s.body),
+                *(self.values[key] for key in pairs),
+                self.b.op("not", carried[-1]),
+            )
         condition = s.condition and self.value(s.condition)
         results = (*self.fresh(s.results), *map(variable_like, initial[len(s.results) :]))
         body = Block(tuple(statements), yielded)
@@ -144,24 +155,22 @@ class _Swapper(Rewriter):
         self.b.branch(is_odd, lambda: self.copy_whole(spares, homes))
         self.values.update(zip(pairs, homes))
 
-    def alloc(self, s: Alloc) -> None:
-        if s.array not in self.stencils:
-            super().alloc(s)
-
-    def statement(self, statement: Stmt) -> None:
-        if isinstance(statement, Load | Store) and statement.array in self.stencils:
-            corner = self.stencils[statement.array].corner
-            statement = replace(statement, indices=tuple(map(add, statement.indices, corner)))
-        super().statement(statement)
+    def store(self, s: Store) -> None:
+        super().store(
+            replace(s, array=self.redirected[s.array]) if s.array in self.redirected else s
+        )
 
     def sweep(self, s: Sweep) -> None:
-        if (stencil := self.copies.get(s)) is None:
+        if (stencil := self.updates.get(s)) is None:
             super().sweep(s)
             return
-        old, new = self.value(stencil.target), self.value(stencil.temporary)
+        old, new = self.values[stencil.target], self.values[stencil]
+        self.redirected[stencil.target] = new
+        super().sweep(s)
+        del self.redirected[stencil.target]
         if not stencil.has_fixed_border:
-            self.copy_border(old, new, stencil.corner, self.each(stencil.temporary.shape))
-        self.values[stencil.target], self.values[stencil.temporary] = new, old
+            self.copy_border(old, new, stencil.corner, self.each(stencil.box))
+        self.values[stencil.target], self.values[stencil] = new, old
 
     def copy_border(self, old: Array, new: Array, corner: Indices, interior: Indices) -> None:
         starts: list[Atom] = [ZERO] * len(corner)

@@ -15,7 +15,7 @@ import arrkernel as ark
 
 DTYPES = ["float64", "int64", "float32", "int32", "uint8", "bool", "int8", "int16", "uint16"]
 DTYPES += ["uint32", "uint64"]
-SIDES = [5, 3, 2, 1, 4, 7, 8, 9, 16, 17, 31, 33]
+SIDES = [5, 3, 2, 1, 4, 7, 8, 9, 16, 17, 31, 33, 50, 70]
 LENGTHS = [*SIDES, 0, 32, 63, 64, 65, 127, 129, 257, 1023, 1025, 4097]
 MOST_ELEMENTS = 6000
 

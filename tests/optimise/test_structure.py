@@ -208,6 +208,20 @@ def a_stencil_swaps_buffers(u):
         u[1:-1, 1:-1] = u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:]
 
 
+@becomes("a a S L[S]", REALS, REALS + 1)
+def coupled_stencils_share_a_kernel(u, v):
+    for _ in range(4):
+        both = u[1:-1] * v[1:-1]
+        u[1:-1] += u[2:] + u[:-2] - both
+        v[1:-1] += v[2:] + v[:-2] + both
+
+
+@becomes("a S[S]", rng.integers(1, 9, (40, 60)), threads=2)
+def a_roll_has_its_borders_split_off(m):
+    around = np.roll(m, 1, axis=1) + np.roll(m, -1, axis=1)
+    return around, around.sum()
+
+
 @becomes("a S[L]", REALS)
 def an_ensemble_runs_its_own_loops(x):
     for _ in range(9):
