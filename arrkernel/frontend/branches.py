@@ -170,7 +170,9 @@ class _Joiner:
         if present[0] == present[-1] and self.boundary.is_outside(present[0]):
             return present[0]
         if isinstance(present[0], ir.Array):
-            pair = [self._array(arm, slot, present[0]) for arm, slot in zip(self.arms, (yes, no))]
+            pair: list[Any] = [
+                self._array(arm, slot, present[0]) for arm, slot in zip(self.arms, (yes, no))
+            ]
             return self._add((yes, no), pair, self._array_like(*pair))
         pair = [Const(0, slot.dtype) if isinstance(slot, Hole) else slot for slot in (yes, no)]
         if all(map(self.boundary.is_outside, pair)):

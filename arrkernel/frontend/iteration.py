@@ -120,8 +120,8 @@ def crossed(ev: Evaluator, *iterables: Any, repeat: Any = 1) -> Items:
 
 def _approximate(ev: Evaluator, columns: Sequence[Items]) -> Atom:
     real = library.NUMBERS[float]
-    counts = [ev.b.cast(column.count, real) for column in columns]
-    return reduce(lambda left, right: ev.b.op("mul", left, right), counts, Const(1, real))
+    counts = [Const(1, real), *(ev.b.cast(column.count, real) for column in columns)]
+    return reduce(lambda left, right: ev.b.op("mul", left, right), counts)
 
 
 def grid_indices(ev: Evaluator, *shape: Any) -> Items:

@@ -290,7 +290,7 @@ def _view(pick: Any) -> Any:
     return method
 
 
-METHODS = {
+METHODS: dict[tuple[type, str], Any] = {
     (list, "append"): _append,
     (dict, "get"): _get,
     (dict, "keys"): _view(lambda key, value: key),

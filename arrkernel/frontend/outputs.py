@@ -25,6 +25,7 @@ class Outputs:
     def __init__(self, ev: Evaluator, body: ir.Block) -> None:
         self.ev = ev
         self.results: dict[ir.Value, str] = {}
+        self.new_locals: dict[str, str] = {}
         self._preamble: list[str] = []
         self._objects: dict[int, tuple[Any, str]] = {}  # By id: a value, and the code for it.
         self._is_conditional = False
@@ -51,6 +52,9 @@ class Outputs:
         """Code that puts a value in a place outside the region."""
         holder, name = place
         target, lines = self.ev.inputs.spell(place), []
+        if not isinstance(holder, Live):  # Other stores may still need the local's old value.
+            self.new_locals[target] = f"new_{target}"
+            target, lines = self.new_locals[target], [f"new_{target} = {target}"]
         for condition, option in choices_of(value):
             if option is ORIGINAL or option is self.ev.inputs.originals.get(place, ORIGINAL):
                 continue
@@ -77,11 +81,8 @@ class Outputs:
                 return self._shared(value)
             case tuple():
                 items = "".join(f"{self.code(item)}, " for item in value)
-                return (
-                    f"({items})"
-                    if type(value) is tuple
-                    else self._call(type(value)._make, f"({items})")
-                )  # type: ignore[attr-defined]
+                make = getattr(type(value), "_make", None)
+                return self._call(make, f"({items})") if make else f"({items})"
             case slice():
                 return f"slice({', '.join(map(self.code, (value.start, value.stop, value.step)))})"
             case Range():

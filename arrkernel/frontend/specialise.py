@@ -45,7 +45,11 @@ def specialise_region(
             with ev.executing(region.body[-1]):
                 result = lambda: ev.write(RETURNED, ev.state.get((frame, RESULT)))
                 branch(ev, ev.flag(FINISHED), result)
-        return _finish(ev, region.name, region, lambda outputs: f"({', '.join([*variables, ''])})")
+
+        def new_locals(outputs: Outputs) -> str:
+            return f"({''.join(outputs.new_locals.get(old, old) + ', ' for old in variables)})"
+
+        return _finish(ev, region.name, region, new_locals)
 
 
 def specialise_call(

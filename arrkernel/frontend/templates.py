@@ -10,7 +10,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import reduce
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -279,7 +278,7 @@ def kind_of(ev: Evaluator, value: Any, boundary: Boundary) -> Hashable:
         return "range"
     inside = members(value)
     if inside is not None and not (type(value) is list and ev.made_before(value, boundary.began)):
-        return type(value), len(inside)
+        return type(value), len(inside)  # type: ignore[return-value]
     if not _can_leave(ev, value, boundary):
         return _Lost(value.what if isinstance(value, Lost) else _noun(value))
     return ("equal", value) if isinstance(value, (str, np.dtype)) else ("same", id(value))
@@ -297,7 +296,7 @@ def _can_leave(ev: Evaluator, value: Any, boundary: Boundary) -> bool:
     """Whether a value means the same outside the boundary."""
     match value:
         case Tensor():
-            atoms = [value.buffer.array, *_window_atoms(value)]
+            atoms: list[ir.Value] = [value.buffer.array, *_window_atoms(value)]
             parent = value.frame and value.frame.parent
             return all(map(boundary.is_outside, atoms)) and _can_leave(ev, parent, boundary)
         case Scalar():
@@ -342,7 +341,7 @@ def without(ev: Evaluator, value: Any, unwanted: Collection[Any]) -> tuple[Atom,
     kept = [pair for pair in choices if not any(pair[1] is marker for marker in unwanted)]
     if len(kept) == len(choices):
         return TRUE, value
-    holds = reduce(lambda left, right: ev.b.op("or", left, right), [c for c, _ in kept], FALSE)
+    holds = ev.any_of(condition for condition, _ in kept)
     return holds, _choose(ev, Choice, kept) if kept else ABSENT
 
 
@@ -385,8 +384,7 @@ def _choose(ev: Evaluator, kind: type, choices: Sequence[tuple[Atom, Any]]) -> A
 def _conditions(ev: Evaluator, slots: Iterator[Any], count: int) -> list[Atom]:
     """The last condition has no slot: it holds when no other does."""
     conditions = [next(slots) for _ in range(count - 1)]
-    others = reduce(lambda left, right: ev.b.op("or", left, right), conditions, FALSE)
-    return [*conditions, ev.b.op("not", others)]
+    return [*conditions, ev.b.op("not", ev.any_of(conditions))]
 
 
 def _holes_of(dtype: np.dtype) -> list[Slot]:

@@ -182,3 +182,11 @@ def test_source_must_be_the_code_that_runs(tmp_path, monkeypatch):
 def test_a_function_without_source():
     with pytest.raises(Unsupported, match="no source"):
         compile_function(eval("lambda v: v"))(1.0)
+
+
+def test_stores_see_the_old_values_of_locals():
+    region = region_of("a, b, c = b, a * 2, a", locals=("a", "b"))
+    run = Compiled(lambda ns, *rest: specialise_region(region, ns, rest[:-1], rest[-1]))
+    namespace = {}
+    assert run(namespace, 3, "other") == ("other", 6)
+    assert namespace == {"c": 3}
