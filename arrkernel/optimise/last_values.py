@@ -129,11 +129,11 @@ class _Peeler(Rewriter):
         if s.trips is None or not _deserves_peeling(s):
             super().loop(s)
             return
-        trips, initial = self.value(s.trips), self.each(s.initial)
+        trips, initial, all_but_last = self.value(s.trips), self.each(s.initial), s.trips - 1
 
         def peeled() -> tuple[Any, ...]:
             copier = Rewriter(self.b, self.values)
-            copier.loop(replace(s, trips=s.trips - 1))  # type: ignore[operator]
+            copier.loop(replace(s, trips=all_but_last))
             copier.bind([s.index, *s.carried], [trips - 1, *copier.each(s.results)])
             return copier.splice(s.body)
 
