@@ -1,6 +1,6 @@
 """Splitting a statement that cannot be compiled, so that most of it can.
 
-Each operation moves into a statement of its own, which binds a hidden temporary:
+Its operands move into statements of their own, which bind hidden temporaries:
 
     y = a * 2 + rng.random(n) * b          tmp.1 = a * 2
                                            tmp.2 = rng.random(n)
@@ -34,19 +34,21 @@ Eager = ast.ListComp | ast.SetComp | ast.DictComp
 
 class Splitter:
     """No call can rebind the `private` variables, and none rebinds the `modules`. `origins` gains
-    what each new temporary stands for. Unless `deep`, operands are moved out whole."""
+    what each new temporary stands for. Only the expressions that lead to the trouble, `path`, are
+    taken apart. The others are moved out whole, and those statements are listed in `whole`."""
 
     def __init__(
         self,
         private: Container[str],
         modules: Container[str],
         origins: dict[str, ast.AST],
-        deep: bool = True,
+        path: Container[ast.AST],
     ) -> None:
         self._private = private
         self._modules = modules
         self._origins = origins
-        self._deep = deep
+        self._path = path
+        self.whole: list[ast.stmt] = []
         self._pieces: list[ast.stmt] = []
         self._rebound: frozenset[str] = frozenset()
 
@@ -126,7 +128,11 @@ class Splitter:
                 return self._operation(node, pin)
             case ast.GeneratorExp() if not pin:
                 return node
-        value = self._operation(node) if self._deep else node
+        if node not in self._path:
+            name = self._hoist(node, node)
+            self.whole.append(self._pieces[-1])
+            return name
+        value = self._operation(node)
         return value if isinstance(value, ast.Name) else self._hoist(value, node)
 
     def _operation(self, node: ast.expr, pin: bool = False) -> ast.expr:

@@ -5,6 +5,7 @@ the offer is made again; if it cannot be split, the region ends before it. So re
 the values at hand, and not from the look of the code.
 """
 
+import ast
 import itertools
 import time
 import types
@@ -20,6 +21,7 @@ from arrkernel.frontend.splitting import Splitter
 from arrkernel.runtime.frames import Frame
 from arrkernel.runtime.runs import Run
 from arrkernel.runtime.steps import Refusal, Step, is_print, onward, spent_among
+from arrkernel.runtime.targets import borrow
 from arrkernel.runtime.variants import TOO_DEEP, Variant, compiling
 
 MOST_VARIANTS = 32
@@ -74,7 +76,7 @@ def find_region(step: Step, frame: Frame, run: Run) -> Stretch | Refusal | None:
         refusal = as_refusal(found, region.locals, plan.in_users_words)
         plan.horizon = max(_NEAREST_HORIZON, 4 * position)
         is_found = bool(named) or position == 0
-        was_split = is_found and not refusal.raises and split(steps[position], frame)
+        was_split = is_found and not refusal.raises and split(steps[position], frame, found.path)
         if position == 0:
             return None if was_split else refusal
         if was_split and position < _LONGEST_REJOINED:
@@ -93,7 +95,7 @@ def specialised(
     """Call the evaluator with a site's history. Every way that it can fail becomes a value."""
     history: History = site.history
     try:
-        return specialise(*arguments, history)
+        return specialise(*arguments, history, borrow=borrow)
     except Unsupported as error:
         return error.with_traceback(None)
     except CompileError as error:
@@ -113,16 +115,16 @@ def as_refusal(
     return Refusal(reword(error.reason), error.span, error.raises, variables, error.applies)
 
 
-def split(step: Step, frame: Frame, deep: bool = True) -> bool:
+def split(step: Step, frame: Frame, path: Sequence[ast.AST] = ()) -> bool:
     """Give the step its `parts`, if it comes apart."""
     if step.is_split:
         return False
     step.is_split = True
     reads = usage(step.statement).reads
     modules = {name for name in reads if isinstance(frame.peek(name), types.ModuleType)}
-    pieces = Splitter(step.plan.private, modules, step.plan.origins, deep).split(step.statement)
-    if pieces:
-        step.replace_by(pieces, pieces if deep else pieces[-1:])
+    splitter = Splitter(step.plan.private, modules, step.plan.origins, path)
+    if pieces := splitter.split(step.statement):
+        step.replace_by(pieces, set(pieces).difference(splitter.whole))
     return bool(pieces)
 
 
@@ -135,7 +137,7 @@ def is_finest(step: Step, frame: Frame) -> bool:
 def split_ahead(step: Step, frame: Frame) -> bool:
     """Move the operands out of a statement that is bound to be Python: they need not be."""
     statement = step.statement
-    return (is_print(statement) or usage(statement).jumps) and split(step, frame, deep=False)
+    return (is_print(statement) or usage(statement).jumps) and split(step, frame)
 
 
 def _candidates(first: Step, frame: Frame) -> Any:

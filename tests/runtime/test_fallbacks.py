@@ -33,6 +33,11 @@ def test_regions_form_around_a_call_in_an_expression(notebook):
     assert [(r.first_line, r.last_line) for r in ark.last_run().regions] == [(1, 2), (2, 3)]
 
 
+def test_what_stands_beside_the_culprit_is_left_whole(notebook):
+    notebook.cell("y = np.array([v * v if v > 0.5 else 0.0 for v in x]) + np.sort(x)")
+    assert calls() == [1, 1]
+
+
 def test_reasons_speak_of_the_users_code(notebook):
     notebook.python("m = np.ma.array(x)\nhalves = {'h': x.astype(np.float16)}")
     notebook.cell("a = (m + 1) * 2\nb = halves['h'] * 2")
