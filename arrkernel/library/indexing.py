@@ -61,17 +61,13 @@ def _index_item(ctx: Context, item: Any) -> Any:
     if item is None or item is Ellipsis or isinstance(item, slice):
         return item
     if is_number(item):
-        if type_of(item) in (bool, np.bool_):
-            raise CompileError("indexing with True or False does not compile; use an `if`")
-        return item
+        return tensor(ctx, item) if type_of(item) in (bool, np.bool_) else item
     if not isinstance(item, (Tensor, Lazy, list, tuple, range, Range)):
         raise CompileError(f"indexing with a {describe(item)} does not compile")
     is_empty = isinstance(item, (list, tuple, range)) and not item
     array = lazy(ctx, item, INT64 if is_empty else None)
     if array.dtype.kind not in "biu":
         raise WouldRaise("an index array must hold integers or booleans")
-    if array.dtype == BOOL and not array.ndim:
-        raise CompileError("indexing with a 0-d mask does not compile; use an `if`")
     return tensor(ctx, item) if array.dtype == BOOL else array
 
 
@@ -83,7 +79,7 @@ def subscript(ctx: Context, a: Tensor, key: Any) -> Subscript:
         raise WouldRaise("there are too many indices for the array")
     start: dict[int, Atom] = {}
     kept: list[tuple[Atom, views.Step]] = []
-    chosen: list[int] = []
+    chosen: list[tuple[Atom, views.Step]] = []
     arrays: list[Any] = []
     advanced: dict[int, int] = {}  # By position in the key: how many kept axes come before.
     axis = 0
@@ -100,14 +96,17 @@ def subscript(ctx: Context, a: Tensor, key: Any) -> Subscript:
             advanced[k] = len(kept)
             if is_number(item):
                 start[axis] = position(ctx, item, a.shape[axis])
-            else:
+            elif width:
                 arrays.append(item)
-                chosen += range(axis, axis + width)
+                chosen += [(a.shape[at], {at: ONE}) for at in range(axis, axis + width)]
+            else:  # True or False is a mask on a new axis.
+                arrays.append(views.with_axes(item, [None]))
+                chosen.append((ONE, {}))
             if isinstance(item, Tensor):
                 covered = a.shape[axis : axis + width]
                 require_same_shape(ctx, item.shape, covered, "a mask does not match the array")
         axis += width
-    axes = [(a.shape[at], {at: ONE}) for at in chosen] + kept
+    axes = chosen + kept
     view = views.derive(a, [size for size, _ in axes], [step for _, step in axes], start)
     are_adjacent = bool(arrays) and max(advanced) - min(advanced) == len(advanced) - 1
     place = advanced[min(advanced)] if are_adjacent else 0

@@ -76,6 +76,7 @@ def compact(ctx: Context, mask: Mask, source: Lazy) -> Tensor:
     rank = mask.flags.ndim
     order = [0, *[axis - rank + 1 for axis in source.order if axis >= rank]]
     room = allocate(ctx.b, source.dtype, [mask.flags.size, *source.shape[rank:]], order)
+    room.buffer.used = mask.count
     result = narrow(room, 0, ZERO, mask.count)
     _fill_compactly(ctx, result, mask, source)
     return result

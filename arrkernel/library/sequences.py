@@ -14,9 +14,9 @@ from arrkernel.ir import Atom, Const
 from arrkernel.library import creation, grids, indexing, joining, views
 from arrkernel.library.arguments import describe, fixed, fixed_size, is_integer, to_index
 from arrkernel.library.context import Context, Functions, WouldRaise
-from arrkernel.library.lazy import lazy
+from arrkernel.library.lazy import lazy, tensor
 from arrkernel.library.memory import load
-from arrkernel.library.numbers import either, number
+from arrkernel.library.numbers import either, number, settle
 from arrkernel.library.operators import evaluate
 from arrkernel.library.positions import make_range, position, resolve_slice
 from arrkernel.library.values import (
@@ -110,7 +110,10 @@ def getitem(ctx: Context, value: Any, key: Any, /) -> Any:
     if id(value) in _INDEX_TRICKS:
         return _INDEX_TRICKS[id(value)](ctx, key)
     if is_number(value):
-        raise CompileError("subscripting a scalar does not compile")
+        value = settle(ctx, value)
+        if not issubclass(type_of(value), np.generic):
+            raise WouldRaise("a Python number has no items")
+        return indexing.getitem(ctx, tensor(ctx, value), key)
     if isinstance(value, (Range, range)) and isinstance(key, slice) and not is_known((value, key)):
         first, count, step = resolve_slice(ctx, key, length(ctx, value))
         start, stride = first * value.step + value.start, step * value.step

@@ -99,6 +99,7 @@ class Buffer:
     array: ir.Array
     origin: Literal["fresh", "param", "merged"]
     owner: Tensor = field(init=False, repr=False)
+    used: Atom | None = None  # After a filter, how much of the first and slowest axis holds data.
     notes: dict[Any, Any] = field(default_factory=dict, repr=False)  # See `Context.remember`.
     serial: int = field(default_factory=itertools.count().__next__, repr=False)
 
