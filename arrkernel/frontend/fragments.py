@@ -31,7 +31,7 @@ from arrkernel.frontend.syntax import at, call, changed, load, method_call, rewr
 ANNOTATIONS_FLAG = __future__.annotations.compiler_flag
 FELL_THROUGH = "\0the fragment did not return"
 _PLACEHOLDER = "\0the temporaries"
-_PARAMETER = ".temporaries"
+_HOLDER = ".temporaries"  # A closure is sorted by name, and this comes first.
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _INSPECTS_ITS_FRAME = frozenset(["locals", "vars", "dir", "exec", "_getframe", "currentframe"])
 
@@ -64,7 +64,7 @@ def cell_fragment(
 
 
 class FunctionFragments:
-    """The fragments of one function. Each takes the temporaries, has `variables` as its closure,
+    """The fragments of one function. Each has the temporaries and then `variables` as its closure,
     and returns `FELL_THROUGH` unless the user's code returns."""
 
     def __init__(self, code: CodeType, definition: ast.FunctionDef | ast.Lambda) -> None:
@@ -116,9 +116,9 @@ class FunctionFragments:
         return self._nested(unadorned, body, free, self._place)
 
     def fragment(self, statements: Sequence[ast.stmt], spent: frozenset[str]) -> CodeType:
-        body = _with_temporaries(statements, spent, lambda: load(_PARAMETER))
+        body = _with_temporaries(statements, spent, lambda: load(_HOLDER))
         body.append(at(statements[-1], ast.Return(ast.Constant(FELL_THROUGH))))
-        return self._nested(_signature([_PARAMETER]), body, self.variables, statements[0])
+        return self._nested(_signature([]), body, (_HOLDER, *self.variables), statements[0])
 
     def _nested(
         self, signature: ast.arguments, body: list[ast.stmt], free: Sequence[str], place: ast.AST

@@ -53,7 +53,7 @@ class CellPlan(Plan):
         return cell_fragment(statements, spent, self.file, self._flags, self.temporaries)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Cell:
     """Parsed code, with all that running it has taught. Keep it to run it again quickly.
 
@@ -67,11 +67,13 @@ class Cell:
     flags: int = 0  # Of `from __future__` imports.
     outputs: Names | None = None
 
-    @functools.cached_property
-    def plan(self) -> CellPlan:
+    def __post_init__(self) -> None:
         """Raises `SyntaxError` for what only a compiler finds, such as a stray `return`."""
         code = compile(self.tree, self.file, "exec", self.flags, dont_inherit=True)
-        object.__setattr__(self, "flags", self.flags | (code.co_flags & ANNOTATIONS_FLAG))
+        self.flags |= code.co_flags & ANNOTATIONS_FLAG
+
+    @functools.cached_property
+    def plan(self) -> CellPlan:
         return CellPlan(self)
 
     def run(

@@ -137,15 +137,14 @@ class FunctionFrame(Frame):
         )
         binder.__kwdefaults__ = function.__kwdefaults__
         binder.__qualname__ = function.__qualname__
-        self.closure = binder(*args, **kwargs).__closure__
-        self.cells = dict(zip(plan.order, self.closure or ()))
+        cells = binder(*args, **kwargs).__closure__ or ()
+        self.cells = dict(zip(plan.order, cells))
+        self.closure = (types.CellType(self.temporaries), *cells)
         self.plan = plan
 
     def run(self, fragment: CodeType) -> None:
         try:
-            value = FunctionType(fragment, self.namespace, None, None, self.closure)(
-                self.temporaries
-            )
+            value = FunctionType(fragment, self.namespace, None, None, self.closure)()
         except NameError as error:
             inner = error.__traceback__ and error.__traceback__.tb_next
             is_here = inner is not None and inner.tb_next is None

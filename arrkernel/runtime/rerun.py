@@ -25,7 +25,8 @@ class Recording:
     """A region's arguments: copies of small arrays, and weak references to the others."""
 
     def __init__(self, stages: Callable[[str, bool], Optimised], arguments: Sequence[Any]) -> None:
-        self._stages = stages
+        self.stages = stages
+        self.numbers = [None if _is_array(value) else value for value in arguments]
         hosted = [value for value in arguments if isinstance(value, np.ndarray)]
         spans = sum(high - low for low, high in map(byte_bounds, hosted))
         if spans <= _MOST_BYTES_COPIED and not any(isinstance(x, DeviceArray) for x in arguments):
@@ -45,7 +46,7 @@ class Recording:
 
     def run_again(self, original: RegionReport, target: str, fuse: bool) -> RegionReport:
         target, arguments = resolve_target(target), self.arguments()
-        stages = self._stages(target, fuse)
+        stages = self.stages(target, fuse)
         compiled = Compiled(stages, target, fuse, on_device=False)
         start = time.perf_counter()
         try:

@@ -48,6 +48,10 @@ class _Compiling:
             gc.enable()
         self._lock.release()
 
+    @property
+    def is_active(self) -> bool:
+        return bool(self._was_collecting)
+
     def after_fork(self) -> None:
         """The thread that was compiling does not exist in the child."""
         if any(self._was_collecting):

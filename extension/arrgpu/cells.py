@@ -31,7 +31,7 @@ def _prepared(
     # IPython drops blank lines at the top, and we count lines as the user sees them.
     source = "\n" * blank.count("\n") + shell.transform_cell(plain[len(blank) :])
     file = shell.compile.cache(source, _prompt_number(shell), text)
-    tree = shell.transform_ast(ast.parse(source, file))
+    tree = shell.transform_ast(compile(source, file, "exec", ast.PyCF_ONLY_AST))
     mode = shell.ast_node_interactivity
     tree.body = _displaying(tree.body, mode)
     is_silent = mode == "none" or shell.displayhook.semicolon_at_end_of_expression(source)

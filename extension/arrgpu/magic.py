@@ -3,6 +3,7 @@
 import argparse
 import functools
 import sys
+import unicodedata
 from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
@@ -118,7 +119,7 @@ def _parsed(line: str) -> argparse.Namespace:
     if arguments.cuda and (given := [name for name in _NOT_FOR_CUDA if getattr(arguments, name)]):
         raise UsageError(f"--{given[0].replace('_', '-')} is for Python cells, not for --cuda")
     if arguments.out is not None:
-        names = " ".join(arguments.out).replace(",", " ").split()
+        names = unicodedata.normalize("NFKC", " ".join(arguments.out)).replace(",", " ").split()
         if wrong := [name for name in names or [""] if not name.isidentifier()]:
             raise UsageError(f"--out takes names of variables, as in --out a,b, not {wrong[0]!r}")
         arguments.out = frozenset(names)

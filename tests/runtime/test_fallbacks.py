@@ -261,7 +261,7 @@ def test_nothing_keeps_arrays_alive(notebook):
     with pytest.raises(IndexError):
         notebook.shown("y = f(x) + np.median(x)\nz = y[np.arange(9000)]")
     references = [weakref.ref(notebook.names.pop(name)) for name in ("x", "y")]
-    assert [reference() for reference in references] == [None, None]
+    assert [reference() is None for reference in references] == [True, True]
 
 
 def test_temporaries_die_as_early_as_pythons(notebook):

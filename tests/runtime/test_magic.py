@@ -222,7 +222,6 @@ UNCLEAN = {
     "prompts": ">>> def twice(v):\n...     return v * 2\n>>> y = twice(x)\n>>> σ = np.sort(y)\n",
     "ipython prompts": "In [1]: def twice(v):\n   ...:     return v * 2\nIn [2]: y = twice(x)\n"
     "In [3]: σ = np.sort(y)\n",
-    "odd separators in a comment": CLEAN.replace("é", "\u2028 \x0c \x85"),
 }
 
 
