@@ -83,6 +83,15 @@ def _reachable(ctx: Context, bound: Any, dtype: np.dtype, is_low: bool) -> Any:
     return number(element_of(ctx, bound).op("max" if is_low else "min", min(limit, 2**63 - 1)), int)
 
 
+def _limited(ctx: Context, ufunc: np.ufunc, values: Lazy, limit: Lazy) -> Lazy:
+    """A float that equals its limit stays as it is, which keeps the sign of a zero."""
+    if values.dtype.kind != "f" or ctx.differentiating:
+        return apply(ctx, ufunc, values, limit)
+    is_beyond = operator.lt if ufunc is np.maximum else operator.gt
+    formula = lambda x, bound: (is_beyond(x, bound) | is_nan(bound)).select(bound, x)
+    return zipped(ctx, formula, values.dtype, values, limit)
+
+
 def clip(
     ctx: Context,
     a: Any,
@@ -107,7 +116,7 @@ def clip(
         ]
         values, *common = promoted(ctx, values, *reachable)
         for ufunc, limit in zip(given, common):
-            values = apply(ctx, ufunc, values, limit)
+            values = _limited(ctx, ufunc, values, limit)
         return values
 
     if out is None:

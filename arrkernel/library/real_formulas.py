@@ -21,6 +21,16 @@ def _op_or_logic(name: str, on_booleans: str) -> Callable[[Term, Term], Term]:
     return lambda x, y: x.op(on_booleans if x.dtype == BOOL else name, y)
 
 
+def _extremum(name: str, on_booleans: str) -> Callable[[Term, Term], Term]:
+    """Which of two zeros wins is left open, but `maximum(x, 0)` is never -0.0, as in NumPy."""
+
+    def formula(x: Term, y: Term) -> Term:
+        result = _op_or_logic(name, on_booleans)(x, y)
+        return result + y if x.dtype.kind == "f" and known(y) == 0 else result
+
+    return formula
+
+
 def _rounding(name: str) -> Callable[[Term], Term]:
     return lambda x: x.op(name) if x.dtype.kind == "f" else x
 
@@ -261,7 +271,7 @@ def _logical(name: str) -> Callable[[Term, Term], Term]:
 
 _PRIMITIVE = """sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan arcsin arccos arctan arctan2
     sinh cosh tanh arcsinh arccosh arctanh cbrt hypot copysign nextafter rint"""
-_maximum, _minimum = _op_or_logic("max", "or"), _op_or_logic("min", "and")
+_maximum, _minimum = _extremum("max", "or"), _extremum("min", "and")
 
 FORMULAS: dict[np.ufunc, Callable[..., Any]] = {
     **{getattr(np, name): _op(name) for name in _PRIMITIVE.split()},

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from arrkernel.errors import CompileError
-from arrkernel.ir import BOOL, FLOAT64, INT64, ONE, ZERO, Atom, Term
+from arrkernel.ir import BOOL, FLOAT64, INT64, ONE, TRUE, ZERO, Atom, Term
 from arrkernel.library import views
 from arrkernel.library.arguments import (
     MISSING,
@@ -22,7 +22,7 @@ from arrkernel.library.arguments import (
     unwrap,
 )
 from arrkernel.library.context import Context, Functions, WouldRaise
-from arrkernel.library.elements import Element, is_nan, on_parts, select
+from arrkernel.library.elements import Element, cast, is_nan, known, on_parts, select
 from arrkernel.library.folds import Monoid
 from arrkernel.library.joining import concatenate
 from arrkernel.library.lazy import (
@@ -36,12 +36,12 @@ from arrkernel.library.lazy import (
     zipped,
 )
 from arrkernel.library.memory import Indices, replaced
-from arrkernel.library.numbers import convert
+from arrkernel.library.numbers import convert, element_of
 from arrkernel.library.products import contract, term
 from arrkernel.library.real_formulas import floor_divmod
-from arrkernel.library.reductions import accumulate, total
+from arrkernel.library.reductions import accumulate, all_, total
 from arrkernel.library.statistics import inexact, mean
-from arrkernel.library.ufuncs import apply, call_ufunc
+from arrkernel.library.ufuncs import apply, call_ufunc, promoted
 from arrkernel.library.values import Tensor, is_number, real_dtype
 
 
@@ -84,37 +84,57 @@ def trapezoid(ctx: Context, y: Any, x: Any = None, dx: Any = 1.0, axis: Any = -1
     return total(ctx, apply(ctx, np.divide, areas, 2.0), axis)
 
 
+def _three_point_weights(left: Term, right: Term, is_first: Term, is_last: Term) -> list[Term]:
+    """Of the parabola through unevenly spaced samples: its slope at the first, middle or last."""
+    both = left + right
+    first = -(2 * left + right) / (left * both), both / (left * right), -left / (right * both)
+    middle = -right / (left * both), (right - left) / (left * right), left / (right * both)
+    last = right / (left * both), -both / (left * right), (2 * right + left) / (right * both)
+    return [is_first.select(a, is_last.select(c, b)) for a, b, c in zip(first, middle, last)]
+
+
 def _gradient_along(ctx: Context, f: Lazy, axis: int, spacing: Any, edge_order: int) -> Tensor:
-    size, spacing = f.shape[axis], unwrap(ctx, spacing)
-    ctx.require(ctx.b.op("lt", edge_order, size), "an axis is too short for a gradient")
+    """With NumPy's very roundings."""
+    b, size, spacing = ctx.b, f.shape[axis], unwrap(ctx, spacing)
+    ctx.require(b.op("lt", edge_order, size), "an axis is too short for a gradient")
+    if lazy(ctx, spacing).dtype.kind == "c":
+        raise CompileError("np.gradient compiles for real spacings")
     if is_number(spacing):
-        step, x = convert(ctx, spacing, real_dtype(f.dtype)), None
+        is_even, dtype = Term(b, TRUE), promoted(ctx, f, spacing)[0].dtype
+        gap = lambda k: convert(ctx, spacing, real_dtype(dtype))
     else:
-        x = inexact(lazy(ctx, spacing)).astype(real_dtype(f.dtype))
+        x = inexact(lazy(ctx, spacing))
         require_same_shape(ctx, x.shape, (size,), "the coordinates do not match their axis")
+        gap = lambda k: x.at([k + 1]) - x.at([k])
+        are_alike = Lazy(BOOL, (size - 1,), lambda at: gap(at[0]).eq(gap(ZERO)))
+        is_even, dtype = element_of(ctx, all_(ctx, are_alike)), np.result_type(f.dtype, x.dtype)
 
     def at(indices: Indices) -> Element:
-        k = Term(ctx.b, indices[axis])
-        value = lambda j: f.at(replaced(indices, [axis], [j.atom]))
-        before, after = (k - 1).op("max", 0), (k + 1).op("min", size - 1)
+        k = Term(b, indices[axis])
         is_first, is_last = k.eq(0), k.eq(size - 1)
-        if x is None and edge_order == 1:
-            return (value(after) - value(before)) / (is_first | is_last).select(step, 2 * step)
-        middle = k.op("max", 1).op("min", size - 2) if edge_order == 2 else k
+        is_end, value = is_first | is_last, lambda j: f.at(replaced(indices, [axis], [j.atom]))
+        before, after = (k - 1).op("max", 0), (k + 1).op("min", size - 1)
+        step = gap(k.op("min", size - 2).atom)
+        run = is_end.select(step, 2 * step).cast(real_dtype(dtype))
+        plain = cast(value(after) - value(before), dtype) / run
+        if edge_order == 1 and known(is_even):
+            return plain
+        middle = k.op("min", size - 2).op("max", 1) if edge_order == 2 else k
         if edge_order == 2:
             before, after = middle - 1, middle + 1
-        gap = lambda i, j: step if x is None else x.at([j.atom]) - x.at([i.atom])
-        left, right = gap(before, middle), gap(middle, after)
-        low, mid, high = value(before), value(middle), value(after)
-        early, late = (mid - low) / left, (high - mid) / right
-        bend = (late - early) / (left + right)
-        if edge_order == 2:
-            first, last = early - bend * left, late + bend * right
-        else:
-            first, last = late, early
-        return select(is_first, first, select(is_last, last, early + bend * left))
+        gaps = gap(before.atom), gap(middle.op("min", size - 2).atom)
+        uneven = _three_point_weights(*gaps, is_first, is_last)
+        even = [
+            is_first.select(step.like(p), q) / step for p, q in ((-1.5, 0.5), (2, -2), (-0.5, 1.5))
+        ]
+        low, mid, high = (
+            cast(value(j), dtype) * is_even.select(one, other).cast(real_dtype(dtype))
+            for j, one, other in zip((before, middle, after), even, uneven)
+        )
+        is_plain = is_even & ~is_end if edge_order == 2 else is_even | is_end
+        return select(is_plain, plain, low + mid + high)
 
-    return materialise(ctx, Lazy(f.dtype, f.shape, at, f.layouts))
+    return materialise(ctx, Lazy(dtype, f.shape, at, f.layouts).astype(f.dtype))
 
 
 def gradient(ctx: Context, f: Any, *varargs: Any, axis: Any = None, edge_order: Any = 1) -> Any:
