@@ -15,7 +15,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from arrkernel.autodiff.contributions import Contribution, edited
+from arrkernel.autodiff.contributions import Contribution
 from arrkernel.autodiff.emit import (
     Derivative,
     alloc_like,
@@ -26,7 +26,7 @@ from arrkernel.autodiff.emit import (
     visible,
     zero,
 )
-from arrkernel.autodiff.nests import Write, is_known_outside, is_sum, loads, writes
+from arrkernel.autodiff.nests import Write, edited_inside, is_known_outside, is_sum, loads, writes
 from arrkernel.autodiff.placements import Placement
 from arrkernel.autodiff.prune import prune
 from arrkernel.errors import Span
@@ -163,9 +163,13 @@ class _Settler(Rewriter):
                     for statement, added in plan[0].exporting().items():
                         before[statement] += added
                 removed.add(write.statement)
+
+        def change(x: Stmt) -> list[Stmt]:
+            return [*before.get(x, ()), *([] if x in removed else [edited_inside(x, change)])]
+
         rest: Sequence[Stmt] = [s]
         if removed:
-            rest = prune(Block((edited(s, before, removed),), s.binds)).body
+            rest = prune(Block((edited_inside(s, change),), s.binds)).body
         for statement in rest:
             self.prepare(statement)
             super().statement(statement)
@@ -216,8 +220,6 @@ class _Settler(Rewriter):
                 for axis, size in zip(axes, stand_in.shape)
             )
         self.values[stand_in] = term.values
-        for outer in write.around:
-            before.setdefault(outer, [])
         before[s].append(Store(stand_in, at, s.values[0], span=s.span))
         return term
 

@@ -9,9 +9,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from arrkernel.autodiff.errors import GradientError
-from arrkernel.autodiff.nests import loads, writes
+from arrkernel.autodiff.nests import writes
 from arrkernel.ir import (
-    OPS,
     Accumulate,
     Alloc,
     Array,
@@ -35,8 +34,6 @@ Edges = Mapping[Any, Sequence[Any]]
 
 
 class Activity:
-    """`masked` is what reaches a choice made by a mask, so that it may hold NaNs to be ignored."""
-
     def __init__(self, block: Block, inputs: Iterable[Binder], outputs: Iterable[Value]) -> None:
         self._flows: defaultdict[Any, list[Any]] = defaultdict(list)  # With a derivative.
         self._sources: defaultdict[Any, list[Any]] = defaultdict(list)  # The same, backwards.
@@ -44,11 +41,9 @@ class Activity:
         statements = list(walk(block))
         for s in statements:
             self._connect(s)
-        inputs = list(inputs)
         varied, useful = _reach(self._flows, inputs), _reach(self._sources, outputs)
         self.active = {binder for binder in varied & useful if binder.dtype.kind == "f"}
         self._refuse_bit_tricks(statements, varied, useful)
-        self.masked = _reach(self._sources, _choices(statements, _reach(self._affects, inputs)))
 
     def __contains__(self, value: Any) -> bool:
         return value in self.active
@@ -119,31 +114,6 @@ class Activity:
                 if s.result in useful and s.args[0] in bits:
                     reason = "this works on the bits of a float, which have no derivative"
                     raise GradientError(reason, s.span)
-
-
-def _choices(statements: list[Stmt], dependent: set[Any]) -> list[Any]:
-    """What is chosen by a test for NaN, or by a condition that the inputs do not affect."""
-    tests = (s for s in statements if isinstance(s, Op) and OPS[s.op].compares)
-    nan_tests = [s.result for s in tests if s.args[0] is s.args[1]]
-    edges: defaultdict[Any, list[Any]] = defaultdict(list)
-    for s in statements if nan_tests else ():
-        if isinstance(s, Op | Load) and s.result.dtype.kind == "b":
-            for source in s.free:
-                edges[source].append(s.result)
-        elif isinstance(s, Store):
-            edges[s.value].append(s.array)
-    varying = dependent - _reach(edges, nan_tests)
-    chosen: list[Any] = []
-    for s in statements:
-        if isinstance(s, Op) and s.op == "select" and s.args[0] not in varying:
-            chosen += s.args[1:]
-        elif isinstance(s, If) and s.condition not in varying and not _has_loops(s):
-            chosen += [*s.free, *loads(s)]
-    return chosen
-
-
-def _has_loops(s: Stmt) -> bool:
-    return any(isinstance(inner, Sweep | Loop) for inner in walk(s))
 
 
 def _reach(edges: Edges, starts: Iterable[Any]) -> set[Any]:

@@ -76,10 +76,9 @@ def _input(ctx: Context, leaf: Any, what: str) -> _Input:
         raise GradientError(f"{what} has dtype {dtype}, and only floats have derivatives; {advice}")
     if isinstance(leaf, Tensor):
         strides = ir.dense_strides(leaf.shape, lazy(ctx, leaf).order)
-        array = Array(leaf.buffer.array.name, dtype, leaf.shape, strides)
+        array = Array("", dtype, leaf.shape, strides)
         return _Input(leaf, Tensor.of(array, dtype, "fresh"))
-    name = getattr(parts_of(ctx, leaf)[0], "name", "")
-    return _Input(leaf, Scalar(type_of(leaf), (Var(name, dtype),)))
+    return _Input(leaf, Scalar(type_of(leaf), (Var("", dtype),)))
 
 
 def _trace(
@@ -311,7 +310,7 @@ def jvp(ctx: Context, f: Any, primals: Any, tangents: Any, has_aux: Any) -> tupl
     outputs = _require_real_results(trace, "jvp")
     directions = _directions(ctx, tangents, [x.stand_in for x in trace.inputs], "tangent")
     block = push_forward(
-        ctx.b, trace.block, dict(zip([x.binder for x in trace.inputs], directions))
+        ctx.b, trace.block, dict(zip([x.binder for x in trace.inputs], directions)), _guess(ctx)
     )
     values = _emit(ctx, block, {x.binder: x.value for x in trace.inputs} | directions)
     result, aux = trace.rebuild(_like(ctx, trace.outputs, values)), _like(ctx, trace.aux, values)

@@ -4,27 +4,28 @@ A loop of n trips is split into nested loops of about the square root of n trips
 root, and so on. Since an inner loop is run again when its trip of the outer loop is reversed, only
 the outer loop's states, the *checkpoints*, and one stretch of the inner tape exist at a time. Each
 level costs one more run of the loop. Where a tape's size is not known until the program runs, it is
-guessed to fit.
+guessed to fit. A loop whose trips cost less than a journey to memory is split sooner: as soon as
+that keeps its tape in the cache.
 """
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
-from arrkernel.autodiff.nests import bodies
+from arrkernel.autodiff.nests import bodies, edited, trips_of
 from arrkernel.autodiff.tapes import Tape
 from arrkernel.ir import (
     FLOAT64,
     INT64,
+    OPS,
     ZERO,
     Alloc,
     Array,
     Atom,
     Block,
     Builder,
-    If,
     Loop,
+    Op,
     Rewriter,
     Stmt,
     Term,
@@ -36,6 +37,8 @@ from arrkernel.ir import (
 
 TAPE_BYTES = 2**28
 MOST_LEVELS = 5
+_CACHED_BYTES = 12 * 2**20  # What a processor's last cache can be trusted to hold.
+_MEMORY_COST = 24  # Of writing an element of a tape to memory and reading it back, in additions.
 
 Guess = Callable[[str], str | None]  # The key for speculating on a claim, unless it proved wrong.
 
@@ -64,9 +67,8 @@ class Checkpoints:
         self, block: Block, tapes: Sequence[Tape]
     ) -> Iterator[tuple[Loop, Tape, list[Array]]]:
         """The tapes, as pruned, that may be too large and that splitting would shrink."""
-        allocated = {s.array for s in walk(block) if isinstance(s, Alloc)} if tapes else ()
-        for tape in tapes:
-            loop, arrays = self.origins[tape.loop], [a for a in tape.sources if a in allocated]
+        for tape, arrays in _pruned(block, tapes):
+            loop = self.origins[tape.loop]
             slot = _slot_bytes(arrays)
             if self.levels[loop] == MOST_LEVELS or (slot * tape.trips).interval[1] <= self.limit:
                 continue
@@ -78,7 +80,11 @@ class Checkpoints:
 
     def deepen(self, block: Block, tapes: Sequence[Tape]) -> bool:
         """Split further the loops whose tapes are likely to be too large. Whether there were any."""
-        deeper = {}
+        deeper = {
+            self.origins[tape.loop]: 2
+            for tape, arrays in _pruned(block, tapes)
+            if self.levels[self.origins[tape.loop]] == 1 and _is_better_in_cache(tape, arrays)
+        }
         for loop, tape, arrays in self._at_risk(block, tapes):
             trips, slot = tape.trips.estimate(unknown=1), _slot_bytes(arrays).estimate(unknown=1)
             if trips * slot > self.limit:
@@ -101,7 +107,31 @@ class Checkpoints:
             fits = (trips * slot <= self.limit).atom
             b.check(fits, "a tape is too large", self._key(loop, self.levels[loop]))
             checks[arrays[0]] = b.statements
-        return _with_checks(block, checks) if checks else block
+
+        def with_check(s: Stmt) -> list[Stmt] | None:
+            return [*checks[s.array], s] if isinstance(s, Alloc) and s.array in checks else None
+
+        return edited(block, with_check) if checks else block
+
+
+def _pruned(block: Block, tapes: Sequence[Tape]) -> list[tuple[Tape, list[Array]]]:
+    allocated = {s.array for s in walk(block) if isinstance(s, Alloc)} if tapes else ()
+    return [(tape, [array for array in tape.sources if array in allocated]) for tape in tapes]
+
+
+def _is_better_in_cache(tape: Tape, arrays: Sequence[Array]) -> bool:
+    trips, slot = tape.trips.estimate(unknown=1), _slot_bytes(arrays).estimate(unknown=1)
+    elements = sum(product(array.shape[1:]).estimate(unknown=1) for array in arrays)
+    return (
+        2 * math.sqrt(max(trips, 0)) * slot < _CACHED_BYTES < trips * slot
+        and all(tape.sources[array] is None or array in tape.snapshots for array in arrays)
+        and _cost(tape.loop.body) < _MEMORY_COST * elements
+    )
+
+
+def _cost(block: Block) -> int:
+    own = sum(OPS[s.op].cost for s in block.body if isinstance(s, Op))
+    return own + sum(trips_of(s) * _cost(body) for s in block.body for body in bodies(s))
 
 
 def _bytes(arrays: Any) -> Atom:
@@ -110,20 +140,6 @@ def _bytes(arrays: Any) -> Atom:
 
 def _slot_bytes(arrays: Sequence[Array]) -> Atom:
     return total(product(array.shape[1:]) * array.dtype.itemsize for array in arrays)
-
-
-def _with_checks(block: Block, checks: Mapping[Array, list[Stmt]]) -> Block:
-    body: list[Stmt] = []
-    for s in block.body:
-        inner = [_with_checks(each, checks) for each in bodies(s)]
-        if isinstance(s, Alloc):
-            body += checks.get(s.array, ())
-        elif isinstance(s, If):
-            s = replace(s, then=inner[0], otherwise=inner[1])
-        elif inner:
-            s = replace(s, body=inner[0])  # type: ignore[call-arg]
-        body.append(s)
-    return Block(tuple(body), block.results)
 
 
 class _Splitter(Rewriter):

@@ -9,7 +9,7 @@ of a map multiplies becomes an export of rows and then one matrix product.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from arrkernel.autodiff.emit import Replay, points, zero
@@ -175,18 +175,3 @@ class _Reader(Replay):
     def load(self, s: Load) -> None:
         array, slot = self.rows.get(s.array) or (self.value(s.array), ())
         self.bind([s.result], [self.b.load(array, [*slot, *self.each(s.indices)])])
-
-
-def edited(s: Stmt, before: Mapping[Stmt, list[Stmt]], removed: set[Stmt]) -> Stmt:
-    """A nest with some statements added, and some taken out."""
-    blocks = []
-    for block in bodies(s):
-        body: list[Stmt] = []
-        for inner in block.body:
-            body += before.get(inner, ())
-            if inner not in removed:
-                body.append(edited(inner, before, removed) if inner in before else inner)
-        blocks.append(Block(tuple(body), block.results))
-    if isinstance(s, If):
-        return replace(s, then=blocks[0], otherwise=blocks[1])
-    return replace(s, body=blocks[0]) if blocks else s  # type: ignore[call-arg]

@@ -1,6 +1,5 @@
 """Small pieces of IR that both modes build: copies, sums, and products that respect zero."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -15,14 +14,11 @@ from arrkernel.ir import (
     Check,
     Const,
     Node,
-    Op,
     Rewriter,
     Store,
-    Term,
     Value,
     dense_strides,
 )
-from arrkernel.ir.ops import OPS
 
 Derivative = Atom | None  # None is a zero that is known at compile time.
 
@@ -81,34 +77,6 @@ def plus(b: Builder, left: Derivative, right: Derivative) -> Derivative:
     if left is None or right is None:
         return right if left is None else left
     return b.op("add", left, right)
-
-
-def times(b: Builder, derivative: Derivative, slope: Derivative, op: str = "mul") -> Derivative:
-    """A zero derivative gives exactly zero, even times an infinity or a NaN."""
-    if derivative is None or slope is None or zero(slope) in (derivative, slope):
-        return None
-    product = b.op(op, derivative, slope)
-    if isinstance(slope, Const) and math.isfinite(slope.value):
-        return product
-    return b.select(b.op("eq", derivative, 0), zero(slope), product)
-
-
-def scalings(
-    b: Builder, s: Op, result: Atom, args: Sequence[Atom], is_masked: bool
-) -> list[Callable[[Atom], Derivative]]:
-    """For each operand, what multiplies a derivative by the op's slope in that operand."""
-    if s.op == "select":
-        return [
-            lambda d: None,
-            lambda d: b.select(args[0], d, zero(d)),
-            lambda d: b.select(args[0], zero(d), d),
-        ]
-    if s.op == "dot_mul" and not is_masked:  # A test in each term would forfeit the tiled product.
-        return [lambda d, by=other: b.op("dot_mul", d, by) for other in reversed(args)]  # type: ignore[misc]
-    rule, y = OPS[s.op].slopes, Term(b, result)
-    assert rule is not None, f"{s.op} has no derivative"
-    slopes = [y.like(slope).atom for slope in rule(y, *(Term(b, arg) for arg in args))]
-    return [lambda d, by=slope: times(b, b.cast(d, by.dtype), by) for slope in slopes]  # type: ignore[misc]
 
 
 @contextmanager

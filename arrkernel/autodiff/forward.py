@@ -12,11 +12,11 @@ from arrkernel.autodiff.emit import (
     derived_name,
     or_zero,
     plus,
-    scalings,
     zero,
 )
 from arrkernel.autodiff.nests import loads, writes
 from arrkernel.autodiff.prune import prune
+from arrkernel.autodiff.slopes import chained
 from arrkernel.ir import (
     Accumulate,
     Alloc,
@@ -49,10 +49,12 @@ class Forward(Replay):
         activity: Activity,
         values: Mapping[Any, Any],
         tangents: Mapping[Any, Any],
+        is_guarded: bool = True,
         is_first_run: bool = True,
     ) -> None:
         super().__init__(b, values, is_first_run=is_first_run)
         self.activity = activity
+        self.is_guarded = is_guarded
         self.tangents = dict(tangents)
         self._averages: list[tuple[Var, Atom, Atom]] = []
 
@@ -78,8 +80,9 @@ class Forward(Replay):
             if s.op == "select":
                 total = self.b.select(args[0], *self.dense(s.args[1:]))
             else:
-                for scale, tangent in zip(scalings(self.b, s, result, args, False), given):
-                    total = plus(self.b, total, tangent and scale(tangent))
+                scale = chained(self.b, s, result, args, self.is_guarded)
+                for position, tangent in enumerate(given):
+                    total = plus(self.b, total, tangent and scale(position, tangent))
         self.define([s.result], [total])
 
     def alloc(self, s: Alloc) -> None:
@@ -244,7 +247,9 @@ def differentiate_operator(
     if operator.primitive:  # Its variables are shared by all its uses, so they have no activity.
         activity = Activity(operator.body, tangents, operator.body.results)
     known = {**getattr(outer, "tangents", {}), **tangents}
-    inner = Forward(outer.b, activity, {**outer.values, **operands}, known, outer.is_first_run)
+    inner = Forward(
+        outer.b, activity, {**outer.values, **operands}, known, True, outer.is_first_run
+    )
     values = inner.splice(operator.body)
     return values, [inner.tangents.get(result) for result in operator.body.results]
 

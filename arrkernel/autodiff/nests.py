@@ -3,7 +3,9 @@
 Answers come in program order, never in a set's, so that one function always gives one program.
 """
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from arrkernel.ir import (
@@ -41,10 +43,36 @@ def bodies(s: Stmt) -> tuple[Block, ...]:
     return (s.body,) if isinstance(s, Sweep | Loop) else ()
 
 
+def with_bodies(s: Stmt, blocks: Sequence[Block]) -> Stmt:
+    if isinstance(s, If):
+        return replace(s, then=blocks[0], otherwise=blocks[1])
+    return replace(s, body=blocks[0]) if isinstance(s, Sweep | Loop) else s
+
+
+def edited(block: Block, change: Callable[[Stmt], Sequence[Stmt] | None]) -> Block:
+    """A block with the same variables, in which `change` has replaced some statements. Where it
+    gives None, the statement stays, and is edited inside."""
+    body: list[Stmt] = []
+    for s in block.body:
+        changed = change(s)
+        body += [edited_inside(s, change)] if changed is None else changed
+    return block if tuple(body) == block.body else Block(tuple(body), block.results)
+
+
+def edited_inside(s: Stmt, change: Callable[[Stmt], Sequence[Stmt] | None]) -> Stmt:
+    blocks = tuple(edited(block, change) for block in bodies(s))
+    return s if blocks == bodies(s) else with_bodies(s, blocks)
+
+
 def counters(s: Stmt) -> list[tuple[Var, Atom]]:
     if isinstance(s, Sweep):
         return list(zip(s.indices, s.extents))
     return [(s.index, s.trips)] if isinstance(s, Loop) and s.trips is not None else []
+
+
+def trips_of(s: Stmt) -> int:
+    """Roughly how often a statement runs its body."""
+    return math.prod(extent.estimate(unknown=8) for _, extent in counters(s))
 
 
 def writes(s: Stmt) -> dict[Array, list[Write]]:

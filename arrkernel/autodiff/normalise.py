@@ -7,6 +7,7 @@ A sweep that cannot be brought into that form becomes a loop, which can do anyth
 """
 
 import enum
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -31,9 +32,11 @@ from arrkernel.ir import (
     Atom,
     Block,
     Builder,
+    Load,
     Loop,
     Rewriter,
     Scan,
+    Stmt,
     Store,
     Sweep,
     Var,
@@ -80,6 +83,7 @@ class _Normaliser(Rewriter):
         super().__init__(b)
         self.activity = activity
         self.shared: frozenset[Any] = frozenset()  # What is free in an enclosing sweep.
+        self.repeats: dict[Stmt, Load] = {}
 
     def store(self, s: Store) -> None:
         super().store(replace(s, contested=s.contested and s.array in self.shared))
@@ -94,7 +98,24 @@ class _Normaliser(Rewriter):
         for array, value in zip(arrays, new):
             self.b.store(array, at, value)
 
+    def splice(self, block: Block) -> tuple[Any, ...]:
+        """An element that is loaded twice running, as for `x * x`, needs only one adjoint."""
+        for first, second in itertools.pairwise(block.body):
+            if isinstance(first, Load) and _is_same_element(first, second):
+                self.repeats[second] = first
+        return super().splice(block)
+
+    def load(self, s: Load) -> None:
+        if s in self.repeats:
+            self.values[s.result] = self.value(self.repeats[s].result)
+        else:
+            super().load(s)
+
     def sweep(self, s: Sweep) -> None:
+        match s.body.body:  # `a[1:] += x` ends by assigning `a[1:]` to itself.
+            case [Load() as load, Store() as store] if not s.folds:
+                if store.value is load.result and _is_same_element(load, store):
+                    return
         written = [array for array in writes(s) if array not in self.shared]
         updated = [array for array in written if array in loads(s)]
         if not self.activity.involves(s):
@@ -189,6 +210,10 @@ class _Normaliser(Rewriter):
         replay.statement(counting)
         found = replay.value(result)
         return found if s.trips is None else self.b.op("min", found, self.value(s.trips))
+
+
+def _is_same_element(load: Load, s: Stmt) -> bool:
+    return isinstance(s, Load | Store) and (s.array, s.indices) == (load.array, load.indices)
 
 
 def _is_updated_in_step(s: Sweep, array: Array) -> bool:

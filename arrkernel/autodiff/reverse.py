@@ -25,13 +25,13 @@ from arrkernel.autodiff.emit import (
     derived_name,
     or_zero,
     plus,
-    scalings,
     visible,
     zero,
 )
 from arrkernel.autodiff.nests import consulted, free_scalars, loads, writes
 from arrkernel.autodiff.reverse_loops import record_loop
 from arrkernel.autodiff.reverse_sweeps import read_shadow, record_sweep, take_and_clear
+from arrkernel.autodiff.slopes import chained, times
 from arrkernel.autodiff.tapes import Tape
 from arrkernel.autodiff.windows import window_of
 from arrkernel.ir import (
@@ -62,6 +62,7 @@ class Ledger:
     """What all the blocks of one reversal share."""
 
     activity: Activity
+    is_guarded: bool
     shadows: dict[Array, Array] = field(default_factory=dict)  # By old array.
     all_shadows: set[Array] = field(default_factory=set)
     tapes: list[Tape] = field(default_factory=list)
@@ -221,12 +222,15 @@ class Reversal(Replay):
 
     def _reverse(self, s: Stmt) -> None:
         match s:
+            case Op(op="mul", args=(x, y)) if x is y:
+                adjoint = self.take(s.result)
+                twice = plus(self.b, adjoint, adjoint)
+                self.give(x, times(self.b, twice, self.value(x), self.ledger.is_guarded))
             case Op() if (adjoint := self.take(s.result)) is not None:
-                result, is_masked = self.value(s.result), s.result in self.activity.masked
-                for arg, scale in zip(
-                    s.args, scalings(self.b, s, result, self.each(s.args), is_masked)
-                ):
-                    if arg in self.activity and (share := scale(adjoint)) is not None:
+                result, args = self.value(s.result), self.each(s.args)
+                scale = chained(self.b, s, result, args, self.ledger.is_guarded)
+                for position, arg in enumerate(s.args):
+                    if arg in self.activity and (share := scale(position, adjoint)) is not None:
                         self.give(arg, self.b.cast(share, arg.dtype))
             case Load() if (adjoint := self.take(s.result)) is not None:
                 self.add_to_shadow(s.array, self.each(s.indices), adjoint)

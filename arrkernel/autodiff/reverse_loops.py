@@ -106,8 +106,7 @@ class _LoopReversal:
             replay.bind([s.index, *s.carried], [index, *carried])
             self.recalls |= {var: self.tape.keep(value) for var, value in zip(s.carried, carried)}
             for array in snapshots:
-                memory = replay.value(array)
-                self.snapshots[array] = self.tape.keep_window(memory, whole(memory))
+                self.snapshots[array] = self.tape.keep_snapshot(replay.value(array))
             return self.run_logging(replay, s.body, self.undo)
 
         run.bind(s.results, self.b.loop(self.trips, run.each(s.initial), trip))

@@ -14,8 +14,9 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from arrkernel.autodiff.emit import Derivative, or_zero, plus, times, zero
+from arrkernel.autodiff.emit import Derivative, or_zero, plus, zero
 from arrkernel.autodiff.forward import differentiate_operator
+from arrkernel.autodiff.slopes import times
 from arrkernel.ir import (
     ZERO,
     Array,

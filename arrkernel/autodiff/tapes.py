@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from arrkernel.autodiff.windows import Window
+from arrkernel.autodiff.windows import Window, whole
 from arrkernel.ir import Array, Atom, Builder, Loop, Stmt, Var
 
 
@@ -18,18 +18,21 @@ class Tape:
         self.b, self.loop, self.trips = b, loop, trips
         self.allocations: list[Stmt] = []  # They go in front of the loop.
         self.sources: dict[Array, Array | None] = {}  # For each array, what it has windows of.
+        self.snapshots: dict[Array, Array] = {}  # Likewise. They have a slot for the end, too.
         self.trip: Atom = Var("")  # The slot that is being written or read.
         self._birth = self.trip.serial
 
     def is_steady(self, *atoms: Atom) -> bool:
         return all(var.serial < self._birth for atom in atoms for var in atom.variables)
 
-    def _allocate(self, like: Atom | Array, shape: Sequence[Atom], order: Sequence[int]) -> Array:
+    def _allocate(
+        self, like: Atom | Array, shape: Sequence[Atom], order: Sequence[int], spare: int = 0
+    ) -> Array:
         name = getattr(like, "name", "")
         with self.b.scope() as statements:
             array = self.b.alloc(
                 like.dtype,
-                [self.trips, *shape],
+                [self.trips + spare, *shape],
                 order=[0, *(axis + 1 for axis in order)],
                 name=f"{name}_tape" if name else "tape",
             )
@@ -52,13 +55,13 @@ class Tape:
 
         return recall
 
-    def keep_window(self, memory: Array, window: Window) -> Callable[[Array], None]:
+    def keep_window(self, memory: Array, window: Window, spare: int = 0) -> Callable[[Array], None]:
         """The window lies within `memory`. It is read back into any array of the same shape."""
         capacity = [
             width if self.is_steady(width) else size
             for width, size in zip(window.widths, memory.shape)
         ]
-        array = self._allocate(memory, capacity, memory.order)
+        array = self._allocate(memory, capacity, memory.order, spare)
         self.sources[array] = memory
         window.save(self.b, memory, array, [self.trip])
         parts = {atom: self.keep(atom) for atom in (*window.starts, *window.widths)}
@@ -66,4 +69,11 @@ class Tape:
         def restore(target: Array) -> None:
             window.mapped(lambda atom: parts[atom]()).restore(self.b, target, array, [self.trip])
 
+        return restore
+
+    def keep_snapshot(self, memory: Array) -> Callable[[Array], None]:
+        """Call it before the trip does anything else."""
+        older = set(self.sources)
+        restore = self.keep_window(memory, whole(memory), spare=1)
+        self.snapshots |= {array: memory for array in self.sources if array not in older}
         return restore

@@ -25,7 +25,17 @@ from arrkernel.autodiff.normalise import normalise
 from arrkernel.autodiff.pointers import without_pointers
 from arrkernel.autodiff.prune import prune
 from arrkernel.autodiff.reverse import Ledger, Reversal
+from arrkernel.autodiff.slopes import are_guards_dear, check_no_nans
+from arrkernel.autodiff.snapshots import live_in_tapes
 from arrkernel.ir import Array, Binder, Block, Builder, Rewriter, Value, inline
+
+
+def _always(claim: str) -> str:
+    return claim
+
+
+def _guess_no_guards(block: Block, guess: Guess) -> str | None:
+    return guess("no zero derivative meets a NaN") if are_guards_dear(block) else None
 
 
 def evaluate(b: Builder, block: Block, inputs: Sequence[Binder]) -> Block:
@@ -40,18 +50,23 @@ def evaluate(b: Builder, block: Block, inputs: Sequence[Binder]) -> Block:
     return b.block(build)
 
 
-def push_forward(b: Builder, block: Block, tangents: Mapping[Binder, Value]) -> Block:
+def push_forward(
+    b: Builder, block: Block, tangents: Mapping[Binder, Value], guess: Guess = _always
+) -> Block:
     """A block whose results are the given one's, and then their tangents."""
     block, outer = _self_contained(b, block, list(tangents))
-    count = len(block.results) - len(outer)
+    count, key = len(block.results) - len(outer), _guess_no_guards(block, guess)
 
     def build() -> list[Value]:
         activity = Activity(block, tangents, block.results[:count])
-        forward = Forward(b, activity, {}, {k: t for k, t in tangents.items() if k in activity})
+        given = {binder: tangent for binder, tangent in tangents.items() if binder in activity}
+        forward = Forward(b, activity, {}, given, is_guarded=key is None)
         values = forward.splice(block)
         found = [
             _dense(b, forward.tangents.get(old), new) for old, new in zip(block.results, values)
         ]
+        if key:
+            check_no_nans(b, found[:count], key)
         _write_back(b, outer, values[count:])
         return [*values[:count], *found[:count]]
 
@@ -63,7 +78,7 @@ def pull_back(
     block: Block,
     inputs: Sequence[Binder],
     seeds: Sequence[Value | None],
-    guess: Guess = lambda claim: claim,
+    guess: Guess = _always,
     private: Collection[Binder] = (),
     tape_bytes: int = TAPE_BYTES,
 ) -> Block:
@@ -74,14 +89,20 @@ def pull_back(
     def activity_of(block: Block) -> Activity:
         return Activity(block, inputs, [y for y, seed in zip(block.results, seeds) if seed])
 
+    key = _guess_no_guards(block, guess)
     checkpoints = Checkpoints(normalise(b, block, activity_of(block)), guess, tape_bytes)
     while True:
         block = checkpoints.split(b)
-        ledger = Ledger(activity_of(block))
+        ledger = Ledger(activity_of(block), is_guarded=key is None)
         naive = prune(b.block(lambda: _reverse(b, ledger, block, inputs, seeds, outer)))  # noqa: B023
         if not checkpoints.deepen(naive, ledger.tapes):
             break
-    return prune(settle_shadows(b, checkpoints.guarded(naive, ledger.tapes), ledger.all_shadows))
+    naive = live_in_tapes(checkpoints.guarded(naive, ledger.tapes), ledger.tapes)
+    settled = prune(settle_shadows(b, naive, ledger.all_shadows))
+    with b.scope() as checks:
+        if key:
+            check_no_nans(b, settled.results[len(seeds) :], key)
+    return Block((*settled.body, *checks), settled.results)
 
 
 def _reverse(

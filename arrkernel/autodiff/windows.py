@@ -20,6 +20,9 @@ class Window(NamedTuple):
     def mapped(self, change: Callable[[Atom], Atom]) -> "Window":
         return Window(tuple(map(change, self.starts)), tuple(map(change, self.widths)))
 
+    def shifted(self, indices: Sequence[Atom]) -> list[Atom]:
+        return [*map(add, self.starts, indices)]
+
     def within(self, b: Builder, shape: Sequence[Atom]) -> "Window":
         """A statement that does nothing, or is about to fail a check, may point anywhere."""
         widths = [b.op("min", b.op("max", w, 0), size) for w, size in zip(self.widths, shape)]
@@ -31,11 +34,11 @@ class Window(NamedTuple):
 
     def save(self, b: Builder, array: Array, store: Array, slot: Sequence[Atom] = ()) -> None:
         with points(b, self.widths, array.order) as at:
-            b.store(store, [*slot, *at], b.load(array, [*map(add, self.starts, at)]))
+            b.store(store, [*slot, *at], b.load(array, self.shifted(at)))
 
     def restore(self, b: Builder, array: Array, store: Array, slot: Sequence[Atom] = ()) -> None:
         with points(b, self.widths, array.order) as at:
-            b.store(array, [*map(add, self.starts, at)], b.load(store, [*slot, *at]))
+            b.store(array, self.shifted(at), b.load(store, [*slot, *at]))
 
 
 def whole(array: Array) -> Window:
