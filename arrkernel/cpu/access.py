@@ -314,7 +314,7 @@ def _update_lane_by_lane(context: Context, updates: Sequence[_Update]) -> None:
     if gang.mask is None:
         is_hot = context.repeats * gang.lanes >= context.tuning.hot_cycles
         is_simple = all(each.operator.primitive for each in updates)
-        unrolled = min(gang.lanes, 16) if is_hot and is_simple else 1
+        unrolled = min(gang.lanes, 8) if is_hot and is_simple else 1
         with code.counted(0, gang.lanes, unrolled) as first:
             for lane in range(unrolled):
                 update(code.add(first, lane))

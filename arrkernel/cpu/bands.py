@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from arrkernel import ir
 from arrkernel.cpu.costs import likely, likely_extents
+from arrkernel.cpu.readahead import next_band
 from arrkernel.cpu.sharing import Sharing
 from arrkernel.cpu.tiling import open_strip
 from arrkernel.optimise.structure import substitute_statements
@@ -53,6 +54,10 @@ def cut_into_bands(sharing: Sharing, large_bytes: int) -> tuple[list[ir.Stmt], i
             with b.sweep([height]) as rows:
                 copier.values[down.indices[0]] = first + rows.indices[0]
                 copier.splice(down.body)
+                (row,), (column,) = rows.indices, across.indices
+                for s in [s for s in b.statements if isinstance(s, ir.Load) and row in s.free]:
+                    if s.array.offset(s.indices).coefficient(column) == 1:
+                        b.emit(next_band(s, row, _BAND))
                 rows.folds += [copier.fold(fold) for fold in down.folds]
             for fold, arrays in zip(rows.folds, tables):
                 b.accumulate(arrays, at, fold.operator, fold.results)

@@ -12,7 +12,7 @@ import numpy as np
 from arrkernel import ir
 from arrkernel.cpu.machine import Machine, cache_bytes
 from arrkernel.cpu.sharing import Access, arrays_of, definition, joins_of
-from arrkernel.cpu.staging import LONGEST_SHUFFLED_STEP, RowCopy
+from arrkernel.cpu.staging import LONGEST_SHUFFLED_ROW, LONGEST_SHUFFLED_STEP, RowCopy
 from arrkernel.cpu.uniformity import pattern_of, varies
 
 _OP = 0.4
@@ -157,14 +157,21 @@ class Costs:
                 size = max(s.array.size.estimate(), 1) * s.array.dtype.itemsize * lanes.width
                 return 2 + size / self.machine.vector_bytes
             case RowCopy():
-                is_packing = lanes.var is not None and s.offset.coefficient(lanes.var) == 1
-                each = 2 if is_packing else 3.5 if s.stride == 1 else 1.5 * lanes.width
-                row_bytes = s.row.size.estimate() * s.row.dtype.itemsize * lanes.width
-                each *= 2.5 if row_bytes > cache_bytes(1) / 2 and not is_packing else 1
-                return 10 + each * s.row.size.estimate() * self.registers(s.row.dtype, lanes.width)
+                return self._row_copy(s, lanes)
             case ir.Scan():
                 return self.operator(s.operator, lanes.width)
         return _OP
+
+    def _row_copy(self, s: RowCopy, lanes: Lanes) -> float:
+        step = s.offset.coefficient(lanes.var) if lanes.var else None
+        length = likely(s.row.size)
+        vectors = length * self.registers(s.row.dtype, lanes.width)
+        if step == 1 or (step == s.row.size and s.row.size.interval[1] <= LONGEST_SHUFFLED_ROW):
+            return 2 * vectors
+        if s.stride != 1:
+            return 1.5 * lanes.width * length
+        is_cached = vectors * self.machine.vector_bytes <= cache_bytes(1) / 2
+        return 20 + (3.5 if is_cached else 9) * vectors
 
     def _op(self, s: ir.Op, lanes: Lanes) -> float:
         cost = ir.OPS[s.op].cost * _OP

@@ -163,8 +163,10 @@ class Emitter(Context):
     def _prefetch(self, s: Prefetch) -> None:
         size = s.array.dtype.itemsize
         offset = self.atom(s.offset * size, at_first_lane=True)
+        if offset.lanes > 1 or self.gang.lanes == 1:
+            return
         start = self.code.offset(self.pointers[s.array].address, "i8", offset)
-        for line in range(0, self.gang.lanes * size, 64) if self.gang.lanes > 1 else ():
+        for line in range(0, self.gang.lanes * size, 64):
             address = self.code.offset(start, "i8", line)
             self.code.call("void", "llvm.prefetch", address, "i32 0", "i32 2", "i32 1")
 
@@ -297,6 +299,10 @@ class Emitter(Context):
         return len(block.body) <= 24
 
     def _loop(self, s: ir.Loop) -> None:
+        if self.outermost is None and (tiled := self.planner.tile_time(s)):
+            for statement in tiled:
+                self.statement(statement)
+            return
         code, gang, varying = self.code, self.gang, self.varying_in(s)
         variables = self._variables(s.carried, varying)
         for variable, initial in zip(variables, s.initial):

@@ -20,6 +20,7 @@ from arrkernel.cpu.readahead import read_ahead
 from arrkernel.cpu.sharing import Sharing, arrays_of
 from arrkernel.cpu.staging import RowCopy, stage_rows
 from arrkernel.cpu.tiling import cut_into_strips, jam
+from arrkernel.cpu.trapezoids import tile_time
 from arrkernel.cpu.tuning import Tuning
 from arrkernel.cpu.uniformity import varies, varying_in
 
@@ -131,6 +132,12 @@ class Planner:
         if shape is not sweep:
             self.given[shape] = best
         return setup, shape
+
+    def tile_time(self, loop: ir.Loop) -> list[ir.Stmt] | None:
+        if self.sizes.most(loop) < self.tuning.hot_cycles:
+            return None
+        caches = [self.tuning.stripe_bytes, self.tuning.stream_bytes // (2 * self.tuning.threads)]
+        return tile_time(loop, self.aliases, caches)
 
     def _in_bands(self, sweep: ir.Sweep, plan: Plan) -> tuple[list[ir.Stmt], ir.Sweep] | None:
         """A matrix whose rows are a single vector is walked in order anyway."""
@@ -290,7 +297,8 @@ class Planner:
         ops = (s for s in sharing.statements if isinstance(s, ir.Op))
         has_math = any(ir.OPS[s.op].cost >= _MATH_COST for s in ops)
         has_copies = any(isinstance(s, RowCopy) for s in sharing.statements)
-        if not (chains or has_math or has_copies) or sweep.scans or sweep.segment:
+        has_updates = any(isinstance(s, ir.Accumulate) for s in sharing.statements)
+        if not (chains or has_math or has_copies or has_updates) or sweep.scans or sweep.segment:
             return 1
         live = sum(self.costs.registers(var.dtype, plan.width) for var in chains)
         # Idle lanes cost nothing while a short inner loop waits for its own results.

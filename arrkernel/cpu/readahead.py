@@ -6,6 +6,7 @@ hardware's prefetcher does not run far enough ahead to make up for it.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from arrkernel import ir
 from arrkernel.cpu.staging import RowCopy
@@ -27,11 +28,12 @@ def read_ahead(
     sweep: ir.Sweep, width: int, cost: Callable[[ir.Stmt], float], large_bytes: int
 ) -> ir.Sweep:
     """The sweep, with prefetches in its costliest inner loop. `width` is its own lanes, if any."""
-    passes = [s for s in sweep.body.body if isinstance(s, ir.Sweep | ir.Loop)]
-    passes = [s for s in passes if len(counters(s)) == 1]
+    passes = _loops(sweep)
     if not passes or (width == 1 and len(passes) == 1):
         return sweep
     host = max(passes, key=cost)
+    while width > 1 and _loops(host):
+        host = max(_loops(host), key=cost)
     ((position, length),) = counters(host)
     row = sweep.indices[-1]
     wanted: dict[tuple[ir.Array, ir.Atom], None] = {}
@@ -57,9 +59,27 @@ def read_ahead(
     if not fetches:
         return sweep
     changed = replace(host, body=replace(host.body, body=(*fetches, *host.body.body)))
-    return replace(
-        sweep, body=ir.Block(tuple(changed if s is host else s for s in sweep.body.body))
-    )
+    return _replaced(sweep, host, changed)
+
+
+def next_band(load: ir.Load, row: ir.Var, height: int) -> Prefetch:
+    """For a load in a band of rows: the same place in the next band, or if that is too much to
+    hold, further along."""
+    offset = load.array.offset(load.indices)
+    step, size = offset.coefficient(row) * height, load.array.dtype.itemsize
+    is_small = abs(step.estimate()) * size <= 2 * _LONGEST_ROW_BYTES and row not in step.variables
+    return Prefetch(load.array, offset + (step if is_small else _NEAREST_BYTES // size))
+
+
+def _loops(s: ir.Sweep | ir.Loop) -> list[ir.Sweep | ir.Loop]:
+    return [x for x in s.body.body if isinstance(x, ir.Sweep | ir.Loop) and len(counters(x)) == 1]
+
+
+def _replaced(s: Any, old: ir.Stmt, new: ir.Stmt) -> Any:
+    if s is old or not isinstance(s, ir.Sweep | ir.Loop):
+        return new if s is old else s
+    body = tuple(_replaced(inner, old, new) for inner in s.body.body)
+    return s if body == s.body.body else replace(s, body=replace(s.body, body=body))
 
 
 def _rows_ahead(array: ir.Array, length: ir.Atom) -> int:

@@ -5,9 +5,7 @@ from arrkernel.cpu import transpose, vectors
 from arrkernel.cpu.access import Place
 from arrkernel.cpu.code import Value, constant
 from arrkernel.cpu.context import Context
-from arrkernel.cpu.staging import RowCopy
-
-_LONGEST_IN_REGISTERS = 24
+from arrkernel.cpu.staging import LONGEST_SHUFFLED_ROW, RowCopy
 
 
 def copy_row(context: Context, s: RowCopy) -> None:
@@ -22,7 +20,7 @@ def copy_row(context: Context, s: RowCopy) -> None:
             ]
             places[not s.is_back].write(places[s.is_back].read())
         return
-    is_packed = length == outside.step and length.interval[1] <= _LONGEST_IN_REGISTERS
+    is_packed = length == outside.step and length.interval[1] <= LONGEST_SHUFFLED_ROW
     if not is_packed or gang.lanes * size < context.machine.vector_bytes:
         _transpose(context, s, outside)
         return

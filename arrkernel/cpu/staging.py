@@ -16,6 +16,8 @@ from arrkernel.optimise.structure import counters, substitute_statements
 
 LONGEST_SHUFFLED_STEP = 8
 """Elements up to this far apart are picked out of whole vectors, and need no copy."""
+LONGEST_SHUFFLED_ROW = 24
+"""Rows up to this long, if they lie end to end, are transposed in registers."""
 _LONGEST_RECORD = 64
 _REUSES_TO_PACK = 32
 
@@ -112,7 +114,7 @@ def _row_of(use: _Use, lane: ir.Var, known: frozenset[ir.Binder]) -> _Row | None
     moving = [axis for axis, at in enumerate(indices) if not known.issuperset(at.variables)]
     if not moving:  # A field of a record.
         moving = [axis for axis, stride in enumerate(array.strides) if stride == 1][:1]
-        if not moving or array.shape[moving[0]].interval[1] > _LONGEST_RECORD:
+        if not moving:
             return None
     if any(lane in indices[axis].variables for axis in moving):
         return None
@@ -153,7 +155,9 @@ def _covers(use: _Use, row: _Row) -> bool:
 def _is_worthwhile(row: _Row, uses: list[_Use], lane: ir.Var) -> bool:
     step = row.offset.coefficient(lane)
     is_near = isinstance(step, ir.Const) and abs(step.value) <= LONGEST_SHUFFLED_STEP
-    if not is_near and row.stride == 1 and row.array.dtype.itemsize >= 4:
+    if all(isinstance(_position(use, row), ir.Const) for use in uses):
+        return not is_near and row.length.interval[1] <= min(_LONGEST_RECORD, 4 * len(uses))
+    if row.stride == 1 and row.array.dtype.itemsize >= 4 and (step == row.length or not is_near):
         return True
     reads = sum(ir.product(extent for _, extent in use.loops).estimate() for use in uses)
     is_compact = step == 1 and abs(row.stride.estimate()) <= _LONGEST_RECORD

@@ -16,6 +16,7 @@ from arrkernel.cpu import engine
 from arrkernel.cpu.engine import Support
 from arrkernel.cpu.machine import Machine, host
 
+_BYTES_AHEAD = 192
 _PARAMETERS = "ptr %to, i64 %to_stride, ptr %from, i64 %from_stride, i64 %rows, i64 %columns"
 
 
@@ -99,10 +100,19 @@ def _tile(element: str, size: int, masked: bool) -> str:
     def advance(side: str, line: int) -> str:
         return f"%{side}{line} = getelementptr {element}, ptr %{side}{line - 1}, i64 %{side}_stride"
 
+    def prefetch(side: str, line: int) -> list[str]:
+        """So many short streams at once defeat the hardware's prefetcher."""
+        ahead = f"%{side}_ahead{line}"
+        return [
+            f"{ahead} = getelementptr i8, ptr %{side}{line}, i64 {_BYTES_AHEAD}",
+            f"call void @llvm.prefetch(ptr {ahead}, i32 0, i32 3, i32 1)",
+        ]
+
     # In place of a row that it lacks, a masked tile loads its first row again.
     for line in range(size):
         if line:
             lines.append(advance("from", line))
+        lines += prefetch("from", line)
         if not masked:
             lines.append(f"%s0_{line} = load {vector}, ptr %from{line}, align 1")
             continue
@@ -127,6 +137,7 @@ def _tile(element: str, size: int, masked: bool) -> str:
         value = f"{vector} %s{stages}_{line}"
         if line:
             lines.append(advance("to", line))
+        lines += prefetch("to", line)
         if not masked:
             lines.append(f"store {value}, ptr %to{line}, align 1")
             continue

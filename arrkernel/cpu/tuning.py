@@ -25,5 +25,7 @@ class Tuning:
     """The points of a threaded scan that are read twice, the second time from the cache."""
     stream_bytes: int = field(default_factory=lambda: cache_bytes(3) * 3 // 4)
     """Outputs of this size bypass the cache."""
+    stripe_bytes: int = field(default_factory=lambda: cache_bytes(2) * 5 // 8)
+    """The rows on which a stencil takes several time steps at once."""
     stack_bytes: int = 16_384
     """Temporaries up to this size live on the stack."""
