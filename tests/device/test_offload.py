@@ -9,9 +9,10 @@ from arrkernel import ir
 from arrkernel.ir import FLOAT64, INT64, Array, Builder, Const, Var
 from arrkernel.library.device_array import DeviceArray
 from arrkernel.lower.executable import Copy, Launch
-from arrkernel.runtime.offload import compile_for_device, scalars
+from arrkernel.runtime.offload import compile_for_device, preview, scalars
 from arrkernel.runtime.offload.text import Text
 from arrkernel.runtime.targets import device_for, to_device
+from tests.conftest import require
 
 LARGE, SMALL = 20_000, 50
 ADD = ir.primitive("add", FLOAT64)
@@ -176,6 +177,19 @@ def test_a_sweep_that_no_kernel_can_run_goes_to_the_cpu_alone(device_target):
         return [summed(b, mapped(b, y, lambda value: -value))]
 
     assert Run(rows, ramp(SMALL), device_target).targets == [device_target, "cpu", device_target]
+
+
+def test_a_preview_shows_the_launches_that_a_run_makes():
+    b, size = Builder(), Var("n", INT64, (2**14, 2**30), LARGE)
+    x = Array("x", FLOAT64, [size])
+    total = summed(b, x)
+    program = ir.Program("test", (size, x), b.finish([mapped(b, x, lambda value: value / total)]))
+    executable = compile_for_device(program, require("sim"))
+    executable.run(LARGE + 4, np.ones(LARGE + 4))
+    made = [event for event in executable.events() if isinstance(event, Launch)]
+    shown = preview(program, True, [LARGE + 4, None])
+    assert [(each.source, each.grid) for each in shown] == [(k.source, k.grid) for k in made]
+    assert LARGE + 4 in shown[0].arguments and shown[0].arguments[0].shape == (LARGE + 4,)
 
 
 def test_a_filters_result_comes_down_at_its_own_length(device_target):

@@ -6,3 +6,4 @@ while it runs.
 """
 
 from arrkernel.runtime.offload.executable import DeviceExecutable, compile_for_device
+from arrkernel.runtime.offload.planning import Preview, preview

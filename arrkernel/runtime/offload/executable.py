@@ -1,6 +1,5 @@
 """A program compiled for a CUDA device: how arguments get in, and results and failures get out."""
 
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -8,14 +7,11 @@ from typing import Any
 import numpy as np
 
 from arrkernel.cuda.device import Device
-from arrkernel.errors import CompileError
 from arrkernel.ir import (
     Aliases,
     Array,
     Program,
     Rewriter,
-    Stmt,
-    Sweep,
     dense_strides,
     written_params,
 )
@@ -34,18 +30,14 @@ from arrkernel.runtime.offload.calls import (
     CpuCode,
     closed,
     host_steps,
-    misaligned_arrays,
 )
-from arrkernel.runtime.offload.kernels import KernelCode
-from arrkernel.runtime.offload.partition import HostProgram, partition
+from arrkernel.runtime.offload.planning import planned
 from arrkernel.runtime.offload.script import Script
-from arrkernel.runtime.offload.steps import CpuCall, KernelCall
+from arrkernel.runtime.offload.steps import CpuCall
 from arrkernel.runtime.offload.text import Text
 from arrkernel.runtime.offload.transport import Transport, kept_scratch
-from arrkernel.runtime.offload.work import outer_sweeps
 from arrkernel.runtime.targets import device_for, needs_waiting
 
-_MOST_CUTS = 4
 _NONE: frozenset[Array] = frozenset()
 _CONVERSIONS = {"b": "bool", "i": "int", "u": "int", "f": "float"}
 
@@ -91,36 +83,15 @@ class DeviceExecutable:
         return self._variants[key]
 
     def _compile(self, program: Program, misaligned_params: frozenset[Array]) -> Callable[..., Any]:
-        host, code = self._planned(program, misaligned_params)
+        host, code = planned(program, self._merge, misaligned_params, self._device.limits)
         for kernels in code.values():
-            kernels.load()
+            kernels.load(self._device)
         for call in host_steps(host.body):
             if isinstance(call, CpuCall):
                 code[call] = CpuCode(closed(program.name, call.body, host.aliases))
                 self._uses_cpu = True
         params = sorted(program.params, key=lambda param: not isinstance(param, Array))
         return Script(host.slots, code).build(params, host.body)
-
-    def _planned(
-        self, program: Program, misaligned_params: frozenset[Array]
-    ) -> tuple[HostProgram, dict[Stmt, Any]]:
-        """Cut the program, and cut it finer where the generator refuses a task."""
-        refusals: Counter[Sweep] = Counter()
-        for _ in range(_MOST_CUTS):
-            host = partition(program, self._merge, refusals)
-            misaligned = misaligned_arrays(host.body, misaligned_params) | set(host.slots)
-            code: dict[Stmt, Any] = {}
-            refusal = None
-            for call in (step for step in host_steps(host.body) if isinstance(step, KernelCall)):
-                task = closed(program.name, call.body, host.aliases)
-                try:
-                    code[call] = KernelCode(call, task, misaligned, self._device)
-                except CompileError as error:
-                    refusal = error
-                    refusals.update(outer_sweeps(call))
-            if refusal is None:
-                return host, code
-        raise refusal  # type: ignore[misc]
 
     def run(self, *arguments: Any) -> tuple[Any, ...]:
         device = self._device
@@ -196,20 +167,12 @@ class DeviceExecutable:
         return [self._record(*e) if type(e) is tuple else e for e in self._latest.events]
 
     def _record(self, launched: Any, grid: Any, shared: int, completion: Any) -> Launch:
-        launch = launched.launch
         return Launch(
-            name=launch.name,
             target=self._device.target,
-            source=launch.source,
             seconds=completion.seconds,
             counters=completion.counters,
             completion=completion,
-            statements=launched.statements,
-            source_spans=launch.source_spans,
-            grid=grid,
-            block=launch.block,
-            shared=shared,
-            version=launch.version,
+            **launched.described(grid, shared),
         )
 
 

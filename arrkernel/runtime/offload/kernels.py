@@ -1,10 +1,10 @@
 """The CUDA kernels behind one task: the plans made so far, each printed as a Python function."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from arrkernel.cuda.device import Device
+from arrkernel.cuda.device import Device, Limits
 from arrkernel.cuda.plan import KernelLaunch, Plan, Task, Word
 from arrkernel.ir import (
     INT64,
@@ -39,45 +39,60 @@ class Launched:
     launch: KernelLaunch
     statements: tuple[Stmt, ...]
 
+    def described(self, grid: Any, shared: int) -> dict[str, Any]:
+        """The fields of a `Launch` that do not depend on its having run."""
+        launch = self.launch
+        return {
+            "name": launch.name,
+            "source": launch.source,
+            "statements": self.statements,
+            "source_spans": launch.source_spans,
+            "grid": grid,
+            "block": launch.block,
+            "shared": shared,
+            "version": launch.version,
+        }
+
 
 class KernelCode:
     def __init__(
-        self, call: KernelCall, program: Program, misaligned: set[Array], device: Device
+        self, call: KernelCall, program: Program, misaligned: set[Array], limits: Limits
     ) -> None:
         arrays = frozenset(param for param in program.params if isinstance(param, Array))
         main: Any = None if call.main is None else call.body.body[call.main]
         self.task = Task(program, main, arrays - misaligned)
         self.written = written_params(program)
         self.overwritten = _overwritten(program)
-        self._device = device
+        self._limits = limits
         self._sizes = [p for p in program.params if isinstance(p, Var) and p.dtype == INT64]
-        self._typical_plan = self._generate(self.task)
+        self._typical_plan = self.plan_for({})
         self._plans: list[Callable[..., bool]] = []
 
-    def _generate(self, task: Task) -> Plan:
+    def plan_for(self, known: Mapping[Any, Any]) -> Plan:
+        """A plan for these values of the task's parameters, and typical values of the rest."""
         from arrkernel.cuda.generate import generate
 
-        return generate(task, self._device.limits)
+        values = {size: known[size] for size in self._sizes if size in known}
+        return generate(replace(self.task, values=values), self._limits)
 
-    def load(self) -> None:
+    def load(self, device: Device) -> None:
         """Compile ahead of the run, unless the plan rests on sizes that only the run will tell."""
         plan = self._typical_plan
         assumed = Block(plan.guards, (plan.holds,)).free
         if all(var.typical is not None for var in assumed if isinstance(var, Var)):
-            self._plans.append(self._printed(plan))
+            self._plans.append(self._printed(plan, device))
 
     def call(self, transport: Transport, *arguments: Any) -> None:
         """Takes an address for each array parameter, and a number for each scalar."""
         for plan in self._plans:
             if plan(transport, *arguments):
                 return
-        given: dict[Any, int] = dict(zip(self.task.program.params, arguments))
-        task = replace(self.task, values={size: given[size] for size in self._sizes})
-        self._plans.append(self._printed(self._generate(task)))
+        fitting = self.plan_for(dict(zip(self.task.program.params, arguments)))
+        self._plans.append(self._printed(fitting, transport.device))
         holds = self._plans[-1](transport, *arguments)
         assert holds, "a plan does not hold for the sizes that it was made for"
 
-    def _printed(self, plan: Plan) -> Callable[..., bool]:
+    def _printed(self, plan: Plan, device: Device) -> Callable[..., bool]:
         """A function that makes the plan's launches, or returns False if its guards fail."""
         text = Text()
         for guard in plan.guards:
@@ -101,19 +116,19 @@ class KernelCode:
             scratch = f"transport.scratch({text.constant(object())}, ({sizes}))"
             text.line(f"held, [{', '.join(map(text.name, kept))}] = {scratch}")
         for launch in plan.launches:
-            self._print_launch(text, launch, plan)
+            self._print_launch(text, launch, plan, device)
         text.line("return True")
         return text.function(["transport", *map(text.name, self.task.program.params)])
 
-    def _print_launch(self, text: Text, launch: KernelLaunch, plan: Plan) -> None:
+    def _print_launch(self, text: Text, launch: KernelLaunch, plan: Plan, device: Device) -> None:
         def spelled(argument: Any) -> str:
             if argument is Word.STATUS:
                 return "transport.slots()"
             if argument is Word.INTERRUPT:
-                return str(self._device.signal_word()[0])
+                return str(device.signal_word()[0])
             return text.name(argument) if isinstance(argument, Array) else text.value(argument)
 
-        kernel = self._device.load(launch.source, launch.name)
+        kernel = device.load(launch.source, launch.name)
         launched = text.constant(Launched(launch, self.task.program.body.body))
         arguments = "".join(spelled(argument) + ", " for argument in launch.arguments)
         text.line(f"grid, shared = {text.values(launch.grid)}, {text.value(launch.shared)}")
