@@ -99,7 +99,9 @@ class Dispatcher:
                 found = Refusal("its inputs changed while it was being compiled")
             else:
                 found = next((each for each in self._refusals if each.applies(*arguments)), None)
-                found = found or self._specialise(arguments, run)
+            if found is None:
+                with compiling:
+                    found = self._specialise(arguments, run)
             if isinstance(found, Refusal):
                 return self._call_in_python(found, run, function, args, kwargs)
             variants, is_fresh = [found], True
@@ -111,18 +113,17 @@ class Dispatcher:
 
     def _specialise(self, arguments: tuple[Any, ...], run: Run) -> Variant | Refusal:
         span = self._span()
-        with compiling:
-            start = time.perf_counter()
-            found = regions.specialised(specialise_call, arguments, self, run, span)
-            if not isinstance(found, Specialisation):
-                refusal = regions.as_refusal(found)
-                self._refusals = (refusal, *self._refusals[: regions.MOST_REFUSALS - 1])
-                return refusal
-            lines = [line or 0 for code in self._codes[-1:] for *_, line in code.co_lines()]
-            seconds = time.perf_counter() - start
-            variant = Variant(found, self.history, span, max(lines, default=0), seconds, True)
-            self._variants = (variant, *self._variants[: regions.MOST_VARIANTS - 1])
-            return variant
+        start = time.perf_counter()
+        found = regions.specialised(specialise_call, arguments, self, run, span)
+        if not isinstance(found, Specialisation):
+            refusal = regions.as_refusal(found)
+            self._refusals = (refusal, *self._refusals[: regions.MOST_REFUSALS - 1])
+            return refusal
+        lines = [line or 0 for code in self._codes[-1:] for *_, line in code.co_lines()]
+        seconds = time.perf_counter() - start
+        variant = Variant(found, self.history, span, max(lines, default=0), seconds, True)
+        self._variants = (variant, *self._variants[: regions.MOST_VARIANTS - 1])
+        return variant
 
     def _forget(self, variant: Variant) -> None:
         self._variants = tuple(other for other in self._variants if other is not variant)

@@ -44,9 +44,12 @@ class _Compiling:
         gc.disable()
 
     def __exit__(self, *exception: object) -> None:
-        if self._was_collecting.pop():
-            gc.enable()
-        self._lock.release()
+        try:
+            if self._was_collecting.pop():
+                gc.enable()
+                gc.collect(0)  # The compiler's garbage holds frames, and they hold users' arrays.
+        finally:
+            self._lock.release()
 
     @property
     def is_active(self) -> bool:
