@@ -39,6 +39,11 @@ def _over_addresses(
     return as_bytes.view(dtype)[..., 0]
 
 
+def trimmed(room: Any, used: int) -> Any:
+    """A selection has room for every element. A small one must not keep all that alive."""
+    return room[:used].copy("K") if 2 * used < len(room) else room
+
+
 def as_complex(pairs: Any) -> Any:
     """The complex array whose parts lie along a real array's last axis."""
     dtype = np.dtype(f"c{2 * pairs.dtype.itemsize}")

@@ -7,7 +7,7 @@ import inspect
 import itertools
 import types
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -263,6 +263,10 @@ _BUILTINS: Sequence[tuple[Any, Callable[..., Any]]] = (
     (zip, iteration.zipped),
     (reversed, iteration.reversed_items),
     (itertools.product, iteration.crossed),
+    (itertools.count, iteration.counted),
+    (map, iteration.mapped),
+    (reduce, iteration.folded),
+    (np.ndenumerate, iteration.with_indices),
     (np.ndindex, iteration.grid_indices),
     (tuple, lambda ev, items=(), /: tuple(iteration.unpack(ev, items))),
     (list, lambda ev, items=(), /: ev.own(iteration.unpack(ev, items))),

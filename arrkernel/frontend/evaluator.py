@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from arrkernel import ir, library
 from arrkernel.errors import CompileError, Span
-from arrkernel.frontend import calls, expressions, limits, objects, statements
+from arrkernel.frontend import calls, expressions, iteration, limits, objects, statements
 from arrkernel.frontend.advice import advice_on
 from arrkernel.frontend.branches import distribute, select
 from arrkernel.frontend.guards import Guards
@@ -87,6 +87,9 @@ class Evaluator(library.Context):
     def bind(self, target: ast.expr, value: Any) -> None:
         statements.bind(self, target, value)
 
+    def unpack(self, iterable: Any) -> list[Any]:
+        return iteration.unpack(self, iterable)
+
     def invoke(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         return calls.call(self, function, args, kwargs)
 
@@ -95,6 +98,7 @@ class Evaluator(library.Context):
     ) -> Any:
         """Call one of the library's functions."""
         names = list(kwargs or ())
+        args = objects.lists_as_arrays(self, function, args)
         values = objects.for_library(self, [*args, *(kwargs or {}).values()])
 
         def emit(*chosen: Any) -> Any:
@@ -269,6 +273,10 @@ class Evaluator(library.Context):
         self._owned[id(made)] = Contents(made, self.b.statements)
         return made
 
+    def disown_since(self, moment: int) -> None:
+        """Newer containers can no longer change, and so may be joined item by item."""
+        self._owned = {key: made for key, made in self._owned.items() if made.serial < moment}
+
     def made_before(self, value: Any, moment: int) -> bool:
         return id(value) in self._owned and self._owned[id(value)].serial < moment
 
@@ -276,7 +284,9 @@ class Evaluator(library.Context):
         if isinstance(container, Live):
             raise objects.refusal(container, "changing")
         if id(container) not in self._owned:
-            raise CompileError("changing a list that a loop or a branch made does not compile")
+            raise CompileError(
+                "a list or a dict that a loop or a branch made cannot change after it"
+            )
         return self._owned[id(container)]
 
     def mutable(self, container: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import enum
 import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -217,7 +218,11 @@ def _widen(ev: Evaluator, function: Callable[..., Any], operands: list[Any]) -> 
 
 
 def _compare(ev: Evaluator, left: Any, ops: Sequence[ast.cmpop], nodes: Sequence[ast.expr]) -> Any:
-    right = ev.evaluate(nodes[0])
+    is_membership = isinstance(ops[0], (ast.In, ast.NotIn)) and len(ops) == 1
+    if is_membership and isinstance(nodes[0], ast.Set) and not isinstance(left, Tensor):
+        right = tuple(_spread(ev, nodes[0].elts))
+    else:
+        right = ev.evaluate(nodes[0])
     match ops[0]:
         case ast.Is() | ast.IsNot():
             result = distribute(ev, [left, right], lambda x, y: _is_same(ev, x, y))
@@ -249,7 +254,7 @@ def _is_same(ev: Evaluator, left: Any, right: Any) -> Any:
         if all(variables):
             ev.guards.require(" is not ".join(map(str, variables)))
         return False
-    if isinstance(left, (bool, type)) or (callable(left) and library.is_known(left)):
+    if isinstance(left, (bool, type, enum.Enum)) or (callable(left) and library.is_known(left)):
         return False
     raise CompileError("whether these two are the same object is not known when compiling")
 

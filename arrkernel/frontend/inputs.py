@@ -5,6 +5,7 @@ itself. Any other object is `Live`: only its type is assumed, and its parts are 
 """
 
 import builtins
+import enum
 import functools
 import types
 from collections.abc import Mapping
@@ -27,7 +28,16 @@ from arrkernel.library import Range, Scalar
 from arrkernel.library.device_array import is_foreign
 from arrkernel.library.mapping import vectorized
 
-_SINGLETONS = (type, types.ModuleType, np.ufunc, type(None), type(...), np.finfo, np.iinfo)
+_SINGLETONS = (
+    type,
+    enum.Enum,
+    types.ModuleType,
+    np.ufunc,
+    type(None),
+    type(...),
+    np.finfo,
+    np.iinfo,
+)
 _NUMBER_MODULES = ("numpy", "math", "cmath")  # Whose numbers, like pi, are constants.
 _INT_CLASSES = ((-(2**31), 2**31), (-(2**63), 2**63 - 1))  # In the first, sums cannot overflow.
 _TESTS = {"lt": "{} < {}", "le": "{} <= {}", "eq": "{} == {}", "ne": "{} != {}"}
@@ -46,6 +56,7 @@ class Inputs:
         self.layouts = Layouts(guards, history)
         self.originals: dict[Place, Any] = {}  # What has been read from each place.
         self.arguments: dict[Place, tuple[Any, str]] = {}  # The region's locals, and their code.
+        self.converted: dict[Live, Any] = {}  # The lists that the entry makes arrays of.
         self._computed: dict[Atom, Any] = {}
         self._numbers: dict[Var, tuple[Any, str]] = {}  # Each parameter's value now, and its code.
         self._objects: dict[int, tuple[Any, Any]] = {}  # By id: a live object, and what it became.
@@ -232,16 +243,25 @@ class Inputs:
         return self.load(value, self.spell(place), _label(holder, name))
 
     def namespace(self, value: dict[str, Any], code: str, label: str = "") -> Live:
-        return self.load(value, code, label)
+        """A module's globals. They are surely a dict, so that needs no guard."""
+        variable = self.guards.fetch(code)
+        if id(value) not in self._objects:
+            self._objects[id(value)] = value, Live(value, variable, label)
+        live = self._objects[id(value)][1]
+        self._variables[id(live)] = live, live.variable
+        if live.variable != variable:
+            self.guards.require(f"{variable} is {live.variable}")
+        return live
 
     def module(self, module: types.ModuleType) -> Live:
         return self.namespace(vars(module), self.guards.constant(vars(module)), module.__name__)
 
-    def holder(self, kind: type) -> Live:
-        """A class, as a holder of attributes."""
-        if id(kind) not in self._objects:
-            self._objects[id(kind)] = kind, Live(kind, self.guards.constant(kind), kind.__name__)
-        return self._objects[id(kind)][1]
+    def holder(self, pinned: Any) -> Live:
+        """A class or an enum's member, as a holder of attributes."""
+        if id(pinned) not in self._objects:
+            label = getattr(pinned, "__name__", None) or str(pinned)
+            self._objects[id(pinned)] = pinned, Live(pinned, self.guards.constant(pinned), label)
+        return self._objects[id(pinned)][1]
 
     def builtin(self, name: str) -> Any:
         return self.original((self.module(builtins), name))
@@ -259,6 +279,16 @@ class Inputs:
         seen.add(length)
         self.guards.require(f"len({sequence.variable}) == {length}")
         return length
+
+    def as_array(self, sequence: Live) -> Any:
+        """A list of numbers as an array, unless it is short enough to be a shape or some axes."""
+        code = f"{self.guards.constant(_long_list_as_array)}({sequence.variable})"
+        array = self.converted.get(sequence) or self.load(
+            _long_list_as_array(sequence.value), code, sequence.label
+        )
+        if isinstance(array, library.Tensor):
+            self.converted[sequence] = array
+        return self.converted.get(sequence)
 
     def guard_distinct(self, written: list[Place]) -> None:
         """Objects that are different now must stay so, if one is assigned where another is used."""
@@ -280,7 +310,10 @@ class Inputs:
         value = self._value_now(atom, needed)
         for var in needed if value is not None else ():
             if isinstance(var, Var) and (code := self.code_of(var)):
-                self.guards.require(f"{code} == {self.guards.constant(needed[var].item())}")
+                known = needed[var].item()
+                if var.dtype.kind == "f":  # By text, so that -0.0 is not 0.0 and NaN is NaN.
+                    code, known = f"float({code}).hex()", known.hex()
+                self.guards.require(f"{code} == {known!r}")
         return value
 
     def is_fixed(self, atom: Atom) -> bool:
@@ -375,6 +408,11 @@ def _borrowed(borrow: Borrow, foreign: Any) -> Any:
     except (TargetError, TypeError, ValueError):
         return None
     return None if array is None or refusal(array) else array
+
+
+def _long_list_as_array(items: list[Any]) -> np.ndarray | None:
+    is_long = len(items) > limits.UNROLLED_TRIPS
+    return np.array(items) if is_long and library.NUMBERS.keys() >= {*map(type, items)} else None
 
 
 def _lacks(holder: Any, name: str) -> bool:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from functools import reduce
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from arrkernel import library
 from arrkernel.errors import CompileError
@@ -17,6 +20,8 @@ from arrkernel.library.sequences import Flat
 
 if TYPE_CHECKING:
     from arrkernel.frontend.evaluator import Evaluator
+
+_ENDLESS = 2**50
 
 
 def items_of(ev: Evaluator, value: Any) -> Items:
@@ -130,3 +135,43 @@ def grid_indices(ev: Evaluator, *shape: Any) -> Items:
     for size in sizes:
         ev.require(ev.b.op("le", 0, library.to_index(ev, size)), "a size is negative")
     return crossed(ev, *(ev.apply(range, [size]) for size in sizes))
+
+
+def with_indices(ev: Evaluator, arr: Any) -> Items:
+    """`np.ndenumerate`."""
+    array = ev.apply(np.asarray, [arr])
+    indices = items_of(ev, grid_indices(ev, library.attribute(ev, array, "shape")))
+
+    def item(k: Atom) -> Any:
+        at = indices.item(k)
+        return at, objects.get_item(ev, array, at)
+
+    return ev.own(Items(indices.count, item))
+
+
+def counted(ev: Evaluator, start: Any = 0, step: Any = 1) -> Items:
+    """`itertools.count`, of ints. A loop that has not left it after weeks is replayed."""
+    if any(library.type_of(number) is not int for number in (start, step)):
+        raise CompileError("itertools.count compiles only for Python's ints")
+
+    def item(k: Atom) -> Any:
+        ev.require(ev.b.op("lt", k, _ENDLESS - 1), "a count is too long")
+        moved = ev.apply(operator.mul, [library.python_int(k), step])
+        return ev.apply(operator.add, [start, moved])
+
+    return ev.own(Items(Const(_ENDLESS), item))
+
+
+def mapped(ev: Evaluator, function: Any, first: Any, /, *others: Any) -> Items:
+    """The builtin `map`."""
+    rows = items_of(ev, zipped(ev, first, *others))
+    item = lambda k: ev.invoke(function, rows.item(k), {})
+    return ev.own(Items(rows.count, item, rows.must_unroll))
+
+
+def folded(ev: Evaluator, function: Any, iterable: Any, /, *initial: Any) -> Any:
+    """`functools.reduce`, unrolled."""
+    items = [*initial, *unpack(ev, iterable)]
+    if not items or initial[1:]:
+        raise WouldRaise("reduce has nothing to start from")
+    return reduce(lambda left, right: ev.invoke(function, [left, right], {}), items)

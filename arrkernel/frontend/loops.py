@@ -15,7 +15,7 @@ from arrkernel.frontend.branches import branch, distribute, nothing, rule_out
 from arrkernel.frontend.carrying import NeedsPeeling, Shape, emit_loop
 from arrkernel.frontend.iteration import items_of
 from arrkernel.frontend.names import usage_of_block
-from arrkernel.frontend.state import FINISHED, LEAVING, STOPPED
+from arrkernel.frontend.state import FINISHED, LEAVING, STOPPED, now
 from arrkernel.frontend.values import Items
 from arrkernel.ir import FALSE, TRUE, Atom, Const
 
@@ -74,7 +74,9 @@ class _Course:
             return b.op("and", b.op("not", stopped), library.truth(ev, holds))
 
         def peel() -> None:
+            began = now()
             self.trip(Const(done))
+            ev.disown_since(began)
             self.unless_stopped(lambda: self.roll(done + 1))
 
         try:

@@ -6,10 +6,11 @@ and written back only when the whole region has succeeded.
 
 from __future__ import annotations
 
+import enum
 import inspect
 import operator
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from arrkernel.frontend.inputs import is_named_tuple
 from arrkernel.frontend.interface import UNBOUND
 from arrkernel.frontend.state import Live, Place
 from arrkernel.frontend.values import Closure, Items, Lost, Parent, Partial, assemble, map_leaves
-from arrkernel.library import Method, Tensor, WouldRaise
+from arrkernel.library import Method, Tensor, WouldRaise, operators
 
 if TYPE_CHECKING:
     from arrkernel.frontend.evaluator import Evaluator
@@ -31,6 +32,7 @@ _PLAIN_GETTERS = (object.__getattribute__, types.SimpleNamespace.__getattribute_
 _PLAIN_SETTERS = (object.__setattr__, types.SimpleNamespace.__setattr__)
 _BINDERS = (types.FunctionType, staticmethod, classmethod)  # Reading these runs no user's code.
 _UNCHANGING = (np.dtype, np.finfo, np.iinfo, np.ufunc, str, slice, range)
+_CONTAINER_OPERATORS = (operator.getitem, operator.setitem, operator.contains)
 _MISSING = object()
 
 
@@ -73,6 +75,25 @@ def for_library(ev: Evaluator, value: Any) -> Any:
     return map_leaves(admitted, value)
 
 
+def lists_as_arrays(ev: Evaluator, function: Any, args: Sequence[Any]) -> Sequence[Any]:
+    """Where NumPy would convert a long live list of numbers, the entry does."""
+    if not any(isinstance(arg, Live) for arg in args):
+        return args
+    is_numpys = isinstance(function, np.ufunc) or getattr(function, "__module__", "") == "numpy"
+    is_operand = isinstance(args[0], Tensor) or (
+        isinstance(args[-1], Tensor) and function not in _CONTAINER_OPERATORS
+    )
+
+    def converted(arg: Any) -> Any:
+        is_list = isinstance(arg, Live) and type(arg.value) is list
+        if not is_list or any(holder is arg for holder, _ in ev.state.assigned):
+            return arg
+        array = ev.inputs.as_array(arg)
+        return arg if array is None else library.copy(ev, array)
+
+    return [*map(converted, args)] if is_numpys or is_operand else args
+
+
 def opened(ev: Evaluator, value: Any) -> Any:
     """A copy of nested tuples, lists and dicts, none of which is live."""
     if isinstance(value, Live) and type(value.value) is list:
@@ -112,6 +133,10 @@ def get_attribute(ev: Evaluator, value: Any, name: str) -> Any:
         return library.attribute(ev, value, name)
     if isinstance(value, Parent):
         return _inherited(ev, value, name)
+    if isinstance(value, str) and hasattr(str, name):
+        return Method(name, _on_known, getattr(value, name))
+    if isinstance(value, enum.Enum) and name in ("name", "value"):
+        return _present(ev, (ev.inputs.holder(value), f"_{name}_"), is_certain=True)
     if isinstance(value, _UNCHANGING):
         if not hasattr(value, name):
             raise WouldRaise(f"a {type(value).__name__} has no attribute {name}")
@@ -214,6 +239,8 @@ def set_item(ev: Evaluator, container: Any, key: Any, value: Any) -> None:
         if type(container.value) is list:
             key = ev.known(key, "the place assigned in a list")
             ev.inputs.length(container)
+            if container in ev.inputs.converted:
+                raise refusal(container, "assigning to an item of")
         place = _item_place(ev, container, key)
         is_new = place and not ev.is_assigned(place) and ev.inputs.peek(place) is UNBOUND
         if place is None or (is_new and type(container.value) is list):
@@ -273,8 +300,26 @@ def length_of(ev: Evaluator, value: Any) -> Any:
 # Methods of lists and dicts
 
 
+def _on_known(ev: Evaluator, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    known = {name: ev.known(value, "an argument") for name, value in kwargs.items()}
+    return operators.evaluate(method, *ev.known(args, "an argument"), **known)
+
+
 def _append(ev: Evaluator, sequence: Any, value: Any) -> None:
     ev.mutable(sequence).append(value)
+
+
+def _insert(ev: Evaluator, sequence: Any, position: Any, value: Any) -> None:
+    operators.evaluate(ev.mutable(sequence).insert, ev.known(position, "a place in a list"), value)
+
+
+def _pop(ev: Evaluator, sequence: Any, position: Any = -1) -> Any:
+    return operators.evaluate(ev.mutable(sequence).pop, ev.known(position, "a place in a list"))
+
+
+def _index(ev: Evaluator, sequence: Any, value: Any) -> Any:
+    known = ev.known((for_library(ev, sequence), value), "a list that is searched")
+    return operators.evaluate(known[0].index, known[1])
 
 
 def _get(ev: Evaluator, mapping: Any, key: Any, default: Any = None) -> Any:
@@ -292,6 +337,13 @@ def _view(pick: Any) -> Any:
 
 METHODS: dict[tuple[type, str], Any] = {
     (list, "append"): _append,
+    (list, "insert"): _insert,
+    (list, "pop"): _pop,
+    (list, "reverse"): lambda ev, sequence: ev.mutable(sequence).reverse(),
+    (list, "extend"): lambda ev, sequence, more: ev.mutable(sequence).extend(ev.unpack(more)),
+    (list, "copy"): lambda ev, sequence: ev.own(ev.unpack(sequence)),
+    (list, "index"): _index,
+    (tuple, "index"): _index,
     (dict, "get"): _get,
     (dict, "keys"): _view(lambda key, value: key),
     (dict, "values"): _view(lambda key, value: value),

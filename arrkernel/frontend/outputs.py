@@ -149,7 +149,10 @@ class Outputs:
         )
 
     def _whole(self, tensor: Tensor) -> str:
-        code = self._raw(tensor.buffer.array)
+        buffer = tensor.buffer
+        code = self._raw(buffer.array)
+        if buffer.used is not None and buffer.array not in self._unsure:
+            code = self._call(arrays.trimmed, code, self._int(buffer.used))
         if tensor.dtype.kind == "c":
             code = self._call(arrays.as_complex, code)
         return code if tensor.writeable else self._call(arrays.read_only, code)

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import ast
+import sys
 from collections.abc import Sequence
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from arrkernel.errors import CompileError
 from arrkernel.frontend import expressions, iteration, loops, objects
@@ -17,9 +21,11 @@ from arrkernel.library import Either, Tensor, WouldRaise, type_of
 if TYPE_CHECKING:
     from arrkernel.frontend.evaluator import Evaluator
 
+_ERRORS = ("all", "divide", "over", "under", "invalid")
 _NOUNS = {
     ast.Import: "an import",
     ast.ImportFrom: "an import",
+    ast.AnnAssign: "annotating a global",
     ast.ClassDef: "a class definition",
     ast.Try: "a try statement",
     ast.With: "a with statement",
@@ -102,9 +108,13 @@ def _execute(ev: Evaluator, node: ast.stmt) -> None:
             ev.write(node.name, expressions.closure(ev, node))
         case ast.FunctionDef():
             raise CompileError("defining a decorated function does not compile")
-        case ast.AnnAssign() if ev.functions:  # Outside a function, the annotation is kept.
+        case ast.AnnAssign() if ev.functions or getattr(node.target, "id", "") in ev.frame.names:
             if node.value:
                 bind(ev, node.target, ev.evaluate(node.value))
+        case ast.Import() | ast.ImportFrom(level=0) if ev.functions:
+            _import(ev, node)
+        case ast.With(items=[ast.withitem(context_expr=ast.Call(args=[]), optional_vars=None)]):
+            _with_errstate(ev, node)
         case ast.Delete():
             for target in node.targets:
                 _delete(ev, target)
@@ -181,3 +191,34 @@ def _delete(ev: Evaluator, target: ast.expr) -> None:
                 _delete(ev, each)
         case _:
             raise CompileError("deleting an item or an attribute does not compile")
+
+
+def _import(ev: Evaluator, node: ast.Import | ast.ImportFrom) -> None:
+    """Importing a module that is loaded only binds names."""
+
+    def loaded(name: str) -> Any:
+        modules = ev.inputs.namespace(sys.modules, ev.guards.constant(sys.modules))
+        module = ev.inputs.original((modules, name))
+        if not isinstance(module, ModuleType):
+            raise CompileError(f"{name} has yet to be imported; import it outside the function")
+        return module
+
+    for alias in node.names:
+        if isinstance(node, ast.ImportFrom):
+            value = objects.get_attribute(ev, loaded(node.module or ""), alias.name)
+        else:
+            value = loaded(alias.name)
+            value = value if alias.asname else loaded(alias.name.partition(".")[0])
+        ev.write(alias.asname or alias.name.partition(".")[0], value)
+
+
+def _with_errstate(ev: Evaluator, node: ast.With) -> None:
+    """Compiled code never warns, so silencing NumPy's warnings changes nothing."""
+    manager: Any = node.items[0].context_expr
+    is_silencing = all(
+        keyword.arg in _ERRORS and getattr(keyword.value, "value", None) == "ignore"
+        for keyword in manager.keywords
+    )
+    if not is_silencing or ev.evaluate(manager.func) is not np.errstate:
+        raise CompileError("a with statement does not compile")
+    ev.run(node.body)

@@ -197,6 +197,23 @@ class Container(Template):
 
 
 @dataclass(frozen=True)
+class Entries(Template):
+    """Dicts with the same keys."""
+
+    keys: tuple[Any, ...]
+    values: Template
+
+    def holes(self) -> list[Slot]:
+        return self.values.holes()
+
+    def _flatten(self, ev: Evaluator, value: Any) -> list[Slot]:
+        return self.values.flatten(ev, tuple(value.values()))
+
+    def build(self, ev: Evaluator, slots: Iterator[Any]) -> Any:
+        return dict(zip(self.keys, self.values.build(ev, slots)))
+
+
+@dataclass(frozen=True)
 class Alternatives(Template):
     options: tuple[tuple[Hashable, Template], ...]
     boundary: Boundary = field(compare=False)
@@ -211,7 +228,7 @@ class Alternatives(Template):
             kind = kind_of(ev, option, self.boundary)
             if kind in present:
                 if not isinstance(kind, _Lost):
-                    raise CompileError("a variable holds one of several lists; use tuples")
+                    raise CompileError("a variable holds one of several lists or dicts; use tuples")
                 condition = ev.b.op("or", condition, present[kind][0])
             present[kind] = condition, option
         found = [present.get(kind, (FALSE, ABSENT)) for kind, _ in self.options]
@@ -262,6 +279,8 @@ def _describe(ev: Evaluator, kind: Hashable, group: list[Any], boundary: Boundar
         if len(windows) == 1 and not first.frame and boundary.is_outside(first.buffer.array):
             return Window(windows.pop(), first)
         return Pointer(first.dtype, first.ndim, first.writeable)
+    if isinstance(first, dict) and kind == (dict, *first):
+        return Entries(tuple(first), describe(ev, [(*each.values(),) for each in group], boundary))
     if kind == (type(first), len(members(first) or ())):
         columns = zip(*(members(value) or () for value in group))
         return Container(type(first), tuple(describe(ev, column, boundary) for column in columns))
@@ -276,11 +295,13 @@ def kind_of(ev: Evaluator, value: Any, boundary: Boundary) -> Hashable:
         return "array", value.dtype, value.ndim, value.writeable
     if isinstance(value, (range, Range)):
         return "range"
+    if isinstance(value, dict) and not ev.made_before(value, boundary.began):
+        return dict, *value
     inside = members(value)
     if inside is not None and not (type(value) is list and ev.made_before(value, boundary.began)):
         return type(value), len(inside)  # type: ignore[return-value]
     if not _can_leave(ev, value, boundary):
-        return _Lost(value.what if isinstance(value, Lost) else _noun(value))
+        return _Lost(value.what if isinstance(value, Lost) else "a function or an iterator")
     return ("equal", value) if isinstance(value, (str, np.dtype)) else ("same", id(value))
 
 
@@ -313,10 +334,6 @@ def _can_leave(ev: Evaluator, value: Any, boundary: Boundary) -> bool:
         case Partial():
             return _can_leave(ev, (value.function, value.args, *value.kwargs.values()), boundary)
     return isinstance(value, (Live, Stale)) or not isinstance(value, library.Symbolic)
-
-
-def _noun(value: Any) -> str:
-    return "a dict" if isinstance(value, dict) else "a function or an iterator"
 
 
 def choices_of(value: Any) -> Sequence[tuple[Atom, Any]]:

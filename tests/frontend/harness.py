@@ -2,6 +2,7 @@
 
 import ast
 import copy
+import enum
 import functools
 import itertools
 import linecache
@@ -125,7 +126,7 @@ def assert_alike(got, want, where="the result"):
             np.testing.assert_array_equal(got, want, err_msg=where)
     elif isinstance(want, (int, str, range, slice, type(None), np.dtype)):
         assert got == want, f"{where}: {got!r}, not {want!r}"
-    elif not callable(want) and not isinstance(want, types.ModuleType):
+    elif not callable(want) and not isinstance(want, (types.ModuleType, enum.Enum)):
         assert_alike(getattr(got, "__dict__", None), getattr(want, "__dict__", None), where)
 
 

@@ -21,7 +21,7 @@ from tests.frontend.harness import (
 )
 
 SETUP = """
-import collections, dataclasses, functools, itertools, typing
+import collections, dataclasses, enum, functools, itertools, typing
 x = rng.standard_normal(6)
 m = rng.standard_normal((3, 4))
 calls = 0
@@ -73,6 +73,14 @@ def late():
     fs = [lambda v: v + i for i in range(3)]
     bound = [lambda v, i=i: v + i for i in range(3)]
     return fs[0](0), bound[0](0)
+Edge = enum.Enum("Edge", "WRAP HOLD")
+def configured(v, speed, edge):
+    from math import pi
+    import numpy.linalg as la
+    with np.errstate(divide="ignore"):
+        v = v / la.norm(v) if speed.lower() in {"fast", "faster"} else v * pi
+    return np.roll(v, 1) if edge is Edge.WRAP else v * edge.value
+samples = [0.5 * k for k in range(400)]
 running = accumulator()
 stepped = np.vectorize(lambda v: v if v > 0 else -2 * v)
 first, second = (lambda v: v + 1), (lambda v: lambda w: v * w)
@@ -103,6 +111,18 @@ CELLS = {
     "product": "for i, j in itertools.product(range(3), range(1, 4)): m[i, j] += i * j",
     "slices-and-ranges": "s = slice(calls, None, 2)\nr = range(calls, 5)\ny = x[s]",
     "complex": "z = (m + 1j).T[::2]\nre = z.real\nw = z[0, 1] * 2\nv = complex(w)",
+    "long-list": "y = np.array(samples).sum() + (x[:, None] * samples)[:, -1] + np.mean(samples)",
+    "lists-rebuilt": "p = [x, m]\nfor _ in range(30): p = [v * 0.5 for v in p]",
+    "dicts-rebuilt": "s = {'v': x, 'n': 0}\nfor _ in range(30): s = dict(v=-s['v'], n=s['n'] + 1)",
+    "list-methods": "s = list(m.shape)\ns.insert(0, s.pop())\ns.reverse()\nk = s.index(4)",
+    "options": "y = configured(x, 'FAST', Edge.WRAP) + configured(x, 'slow', Edge.HOLD)",
+    "iterators": """
+        for at, v in np.ndenumerate(m): m[at] = v * at[0]
+        for k in itertools.count(1, 2):
+            if k > x[0] + 9: break
+        a, b = map(np.add, (x, m), (1, 2))
+        y = functools.reduce(lambda total, c: total * x + c, (1, 2, 3), 0)
+    """,
     "vectorized": "y = stepped(m) + np.vectorize(lambda v, w: max(v, w))(m, 0.5)",
     "flat": "for v in m.flat: x += v",
 }
@@ -190,3 +210,9 @@ def test_stores_see_the_old_values_of_locals():
     namespace = {}
     assert run(namespace, 3, "other") == ("other", 6)
     assert namespace == {"c": 3}
+
+
+def test_a_small_selection_does_not_keep_room_for_every_element():
+    selected = compile_function(lambda x: x[x < 3])(np.arange(500))
+    assert selected.tolist() == [0, 1, 2]
+    assert selected.base.nbytes == selected.nbytes
