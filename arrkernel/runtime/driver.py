@@ -1,15 +1,19 @@
 """Running a block: compiled regions where there are any, and Python in between, in order."""
 
+import ast
 import enum
+from collections.abc import Callable
 from typing import Any
 
 from arrkernel.frontend.interface import MISS
+from arrkernel.frontend.names import blocks_of, is_sealed
 from arrkernel.runtime import regions
 from arrkernel.runtime.array_work import is_plainly_bookkeeping
-from arrkernel.runtime.frames import Frame
+from arrkernel.runtime.frames import Frame, Signal
+from arrkernel.runtime.loops import Loop
 from arrkernel.runtime.regions import Stretch
 from arrkernel.runtime.runs import Run
-from arrkernel.runtime.statements import prepare
+from arrkernel.runtime.statements import Branch, Shell, Simple
 from arrkernel.runtime.steps import BOOKKEEPING, Refusal, Step
 from arrkernel.runtime.variants import Declined, WrongGuess, compiling, python_instead
 
@@ -135,8 +139,26 @@ def _attempt(step: Step, stretch: Stretch, frame: Frame, run: Run) -> _Outcome:
 
 def _run_in_python(step: Step, refusal: Refusal, frame: Frame, run: Run) -> Step | None:
     if step.in_python is None:
-        step.in_python = prepare(step, run_block)
+        step.in_python = _prepare(step)
     step.in_python(frame, run, refusal)
     if step.spent:
         frame.release(step.spent)
     return step.following
+
+
+def _prepare(step: Step) -> Callable[[Frame, Run, Refusal], None]:
+    """What runs this step's statement."""
+    match step.statement:
+        case statement if is_sealed(statement):
+            pass
+        case ast.Break():
+            return lambda frame, run, refusal: setattr(frame, "signal", Signal.BREAK)
+        case ast.Continue():
+            return lambda frame, run, refusal: setattr(frame, "signal", Signal.CONTINUE)
+        case ast.If():
+            return Branch(step, run_block).run
+        case ast.For() | ast.While():
+            return Loop(step, run_block).run
+        case statement if blocks_of(statement):
+            return Shell(step, run_block).run
+    return Simple(step, run_block).run

@@ -112,7 +112,8 @@ def as_refusal(
     error: Unsupported, variables: tuple[str, ...] = (), reword: Callable[[str], str] = str
 ) -> Refusal:
     """Only what is needed later: the exception itself could keep arrays alive."""
-    return Refusal(reword(error.reason), error.span, error.raises, variables, error.applies)
+    reason, path = reword(error.reason), tuple(error.path)
+    return Refusal(reason, error.span, error.raises, variables, error.applies, path)
 
 
 def split(step: Step, frame: Frame, path: Sequence[ast.AST] = ()) -> bool:

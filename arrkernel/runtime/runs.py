@@ -72,6 +72,7 @@ class Run:
         self.trials: dict[Any, Any] = {}  # By loop or function: does opening it up pay?
         self.misses: Counter[Any] = Counter()  # By step: how often nothing cached would do.
         self.settled: set[Any] = set()  # The steps that the report has nothing more to say about.
+        self.taken: set[Any] = set()  # Arms of Python's `if`s, by their first statements.
         self.steps = 0
         self.native_calls = 0
         self.seconds_saved = 0.0

@@ -6,47 +6,25 @@ through hidden temporaries, which is how `for x in items` tells that it has run 
 """
 
 import ast
-import functools
-from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
 from arrkernel.errors import Span
-from arrkernel.frontend.names import blocks_of, hidden_name, is_sealed, usage, walk_scope
+from arrkernel.frontend.names import hidden_name, usage, walk_scope
 from arrkernel.frontend.syntax import assign, at, call, changed, load
 from arrkernel.runtime import array_work
 from arrkernel.runtime.frames import Frame, Signal
 from arrkernel.runtime.opening import RunBlock, opened
 from arrkernel.runtime.runs import Run
-from arrkernel.runtime.steps import Refusal, Step, is_print
+from arrkernel.runtime.steps import Refusal, Step
 from arrkernel.runtime.tracebacks import as_shell, hide_our_frames
-from arrkernel.runtime.trials import trial_of
 
 _NONE: frozenset[str] = frozenset()
 _WAS_FALSE = "tmp.was_false"
 _CALLEE, _MADE = "tmp.callee", "tmp.made"
-_LONG_LOOP = 16  # Trips over single elements that amount to array work.
 
 
-def prepare(step: Step, run_block: RunBlock) -> Callable[[Frame, Run, Refusal], None]:
-    """What runs this step's statement."""
-    match step.statement:
-        case statement if is_sealed(statement):
-            pass
-        case ast.Break():
-            return lambda frame, run, refusal: setattr(frame, "signal", Signal.BREAK)
-        case ast.Continue():
-            return lambda frame, run, refusal: setattr(frame, "signal", Signal.CONTINUE)
-        case ast.If():
-            return _Branch(step, run_block).run
-        case ast.For() | ast.While():
-            return _Loop(step, run_block).run
-        case statement if blocks_of(statement):
-            return _Shell(step, run_block).run
-    return _Simple(step, run_block).run
-
-
-class _Statement:
+class InPython:
     def __init__(self, step: Step, run_block: RunBlock) -> None:
         self.step = step
         self.plan = step.plan
@@ -61,7 +39,7 @@ class _Statement:
         return self.plan.chain(statements, self.step.live_after, self.step.pinned)
 
     def test(self, test: ast.expr) -> CodeType:
-        return self.fragment(at(test, ast.If(test, [ast.Pass()], [_say_false()])))
+        return self.fragment(at(test, ast.If(test, [ast.Pass()], [say_false()])))
 
     def note(self, frame: Frame, run: Run, refusal: Refusal) -> None:
         if self not in run.settled:
@@ -76,16 +54,16 @@ class _Statement:
         return f"{refusal.reason} (at line {cause.line}: `{cause.text.strip()}`)"
 
 
-def _say_false() -> ast.stmt:
+def say_false() -> ast.stmt:
     return assign(_WAS_FALSE, ast.Constant(True))
 
 
-def _is_true(head: CodeType, frame: Frame) -> bool:
+def is_true(head: CodeType, frame: Frame) -> bool:
     frame.run(head)
     return not frame.temporaries.pop(_WAS_FALSE, False)
 
 
-class _Simple(_Statement):
+class Simple(InPython):
     """One operation. Its callee and its result pass by here, to see whether it is array work."""
 
     def __init__(self, step: Step, run_block: RunBlock) -> None:
@@ -122,7 +100,7 @@ class _Simple(_Statement):
 class _Watch:
     """One execution of a simple statement."""
 
-    def __init__(self, simple: _Simple, frame: Frame, run: Run, refusal: Refusal) -> None:
+    def __init__(self, simple: Simple, frame: Frame, run: Run, refusal: Refusal) -> None:
         self.simple, self.frame, self.run, self.refusal = simple, frame, run, refusal
         self.is_looking = run.options.strict or simple not in run.settled
         looks_like = array_work.holds_array if simple.is_call else array_work.is_array
@@ -157,7 +135,7 @@ class _Watch:
         return value
 
 
-class _Branch(_Statement):
+class Branch(InPython):
     def __init__(self, step: Step, run_block: RunBlock) -> None:
         super().__init__(step, run_block)
         self.head = self.test(self.statement.test)
@@ -166,88 +144,12 @@ class _Branch(_Statement):
 
     def run(self, frame: Frame, run: Run, refusal: Refusal) -> None:
         self.note(frame, run, refusal)
-        self.run_block(self.then if _is_true(self.head, frame) else self.otherwise, frame, run)
+        is_taken = is_true(self.head, frame)
+        run.taken.update((self.statement.body if is_taken else self.statement.orelse)[:1])
+        self.run_block(self.then if is_taken else self.otherwise, frame, run)
 
 
-class _Loop(_Statement):
-    """Trips go through the driver while that pays. The original loop then makes the rest."""
-
-    def __init__(self, step: Step, run_block: RunBlock) -> None:
-        super().__init__(step, run_block)
-        loop, self.state = self.statement, hidden_name()
-        at_head = step.live_before | step.live_after
-        jumps = any(usage(statement).jumps for statement in loop.body)
-        self.body = self.plan.chain(loop.body, at_head, at_head if jumps else step.pinned)
-        self.otherwise = self.chain(loop.orelse)
-        self.start = self.before_test = None
-        if isinstance(loop, ast.For):
-            state = at(loop.iter, load(self.state))
-            iterator = at(loop.iter, assign(self.state, call(state, loop.iter)))
-            self.start = self.fragment(iterator)
-            self.head = self.fragment(ast.For(loop.target, state, [ast.Break()], [_say_false()]))
-        else:
-            tested = [at(loop.test, assign(self.state, loop.test))]
-            self.plan.origins[self.state] = loop.test
-            self.before_test = self.plan.chain(tested, at_head | {self.state}, step.pinned)
-            self.head = self.test(at(loop.test, load(self.state)))
-        self.has_failed_before = False
-        self.prints = any(map(is_print, walk_scope(loop)))
-
-    @functools.cached_property
-    def rest(self) -> CodeType:
-        loop, ending = self.statement, [at(self.statement, _say_false())]
-        if isinstance(loop, ast.While):
-            return self.fragment(changed(loop, orelse=ending))
-        iterator = at(loop.iter, load(self.state))
-        if resume := loop.__dict__.get("resume"):
-            return self.fragment(resume(iterator))
-        return self.fragment(changed(loop, iter=iterator, orelse=ending))
-
-    def run(self, frame: Frame, run: Run, refusal: Refusal) -> None:
-        self.note(frame, run, refusal)
-        run.repeating += 1
-        try:
-            if self.start is not None:
-                frame.temporaries[self.state] = iter
-                frame.run(self.start)
-            ran_out = self._make_trips(frame, run, refusal)
-        finally:
-            run.repeating -= 1
-            frame.release([self.state])
-        if ran_out:
-            self.run_block(self.otherwise, frame, run)
-
-    def _make_trips(self, frame: Frame, run: Run, refusal: Refusal) -> bool:
-        trial, trips = trial_of(self, run), 0
-        before = run.native_calls, run.element_reads, run.element_writes
-        while not trial.has_failed:
-            self.run_block(self.before_test, frame, run)
-            if not _is_true(self.head, frame):
-                return True
-            self.run_block(self.body, frame, run)
-            if frame.signal is Signal.RETURN:
-                return False
-            signal, frame.signal = frame.signal, None
-            if signal is Signal.BREAK:
-                return False
-            trial.count_trip(run)
-            trips += 1
-            if trips == _LONG_LOOP or trial.has_failed:
-                self._report_element_work(before, frame, run, refusal)
-        return not _is_true(self.rest, frame)
-
-    def _report_element_work(
-        self, before: tuple[int, int, int], frame: Frame, run: Run, refusal: Refusal
-    ) -> None:
-        """No single trip is array work, but a loop that visits elements one by one is."""
-        native_calls, reads, writes = before
-        visits = run.element_writes > writes or (run.element_reads > reads and not self.prints)
-        if visits and run.native_calls == native_calls and not refusal.raises:
-            reason = f"this loop over elements cannot be compiled: {self.reason(refusal)}"
-            run.fall_back(self.step.span(frame.caller), reason)
-
-
-class _Shell(_Statement):
+class Shell(InPython):
     """`try`, `with` or `match`: CPython runs the statement, and calls back for each block."""
 
     def __init__(self, step: Step, run_block: RunBlock) -> None:

@@ -51,6 +51,7 @@ class Refusal:
     raises: bool = False
     variables: tuple[str, ...] = ()
     applies: Callable[..., bool] = lambda *arguments: True
+    path: Sequence[ast.AST] = ()  # From the statement down to the cause.
 
 
 BOOKKEEPING = Refusal("it does no array work")

@@ -51,6 +51,29 @@ def test_a_loop_that_prints_has_a_compiled_body(notebook):
     assert [each.line for each in ark.last_run().python_lines] == [1, 3]
 
 
+def test_trips_between_rare_branches_are_one_call(notebook, target, capsys):
+    code = """
+frames = []
+for n in range(3, 203, 2):
+    x[1:-1] = (x[2:] + x[:-2]) / 2
+    if n % 50 == 3:
+        print(n)
+    elif n == 101:
+        frames.append(x.copy())
+    x[0] = n
+else:
+    print("done")
+"""
+    notebook.python("y = x.copy()\n" + code.replace("x", "y").replace("frames", "wanted"))
+    expected = capsys.readouterr().out
+    notebook.cell(code, f"--target {target} --strict")
+    assert capsys.readouterr().out == expected
+    np.testing.assert_array_equal(
+        [notebook["x"], *notebook["frames"]], [notebook["y"], *notebook["wanted"]]
+    )
+    assert sum(calls()) < 10
+
+
 def test_a_function_that_prints_has_a_compiled_body(notebook):
     notebook.python("def step(v):\n    v = np.cos(v) * 2\n    print('.')\n    return np.sort(v)")
     notebook.cell("pass\ny = step(step(x))")

@@ -42,6 +42,7 @@ class Writer:
             "@V": lambda: self.random.choice("abc"),
             "@N": lambda: self.random.choice("kn"),
             "@B": lambda: textwrap.indent(self.block(depth - 1, in_loop), "    "),
+            "@R": lambda: textwrap.indent(self.block(depth - 1, True), " " * 8),
             "@L": lambda: textwrap.indent(self.block(depth - 1, True), "    "),
         }
         while (at := text.find("@")) >= 0:
@@ -79,6 +80,8 @@ class Writer:
             *["for _ in range(2):\n@L\nelse:\n@B", "while len(note(log[:0]) + log) < 30:\n@L"],
             *["try:\n@B\nexcept IndexError:\n@B\nfinally:\n@B"],
             *["with contextlib.suppress(Exception):\n@B"],
+            "for n in range(21):\n    @V = (a + b * n) % 50\n    if n % 9 == 4:\n@R\n    c[0] += k",
+            "m = 0\nwhile m < 20:\n    m += 1\n    if m % 8:\n        b[1] += m\n    else:\n@R",
             depth=depth,
             in_loop=in_loop,
         )
