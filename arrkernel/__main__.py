@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Callable
 from importlib import metadata
 
-from arrkernel import cache
+from arrkernel import __version__, cache
 from arrkernel.cuda import discovery, nvrtc
 from arrkernel.errors import TargetError
 from arrkernel.runtime.targets import resolve_target
@@ -49,7 +49,7 @@ def _show(label: str, find: Callable[[], object]) -> None:
 
 
 def main() -> None:
-    _show("arrkernel", lambda: _installed("arrkernel"))
+    _show("arrkernel", lambda: __version__)
     _show("Python", platform.python_version)
     for package in ("NumPy", "llvmlite", "PyCUDA"):
         _show(package, lambda package=package: _installed(package))  # type: ignore[misc]

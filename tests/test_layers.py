@@ -24,6 +24,10 @@ def imports(path):
             yield from ([*module, alias.name] for alias in node.names)
 
 
+def layer_of(name):
+    return name[1] if name[1:] and name[1] in LAYERS else "__init__"
+
+
 def files_of(layer):
     return [*PACKAGE.glob(f"{layer}.py"), *PACKAGE.glob(f"{layer}/**/*.py")]
 
@@ -39,7 +43,7 @@ def test_imports_point_only_backwards(layer):
         f"{path.relative_to(PACKAGE)} imports {'.'.join(name)}"
         for path in files_of(layer)
         for name in imports(path)
-        if (name[0] == "arrkernel" and (name[1:] or ["__init__"])[0] not in allowed)
+        if (name[0] == "arrkernel" and layer_of(name) not in allowed)
         or (name[0] in JUPYTER and (layer, name[0]) != ("__init__", "arrgpu"))
     ]
     assert wrong == []

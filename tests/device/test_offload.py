@@ -174,7 +174,7 @@ def test_a_sweep_that_no_kernel_can_run_goes_to_the_cpu_alone(device_target):
             with b.sweep([length]) as inner:
                 b.store(row, inner.indices, b.cast(inner.indices[0], FLOAT64))
             b.store(y, sweep.indices, b.load(row, [length - 1]))
-        return [summed(b, mapped(b, y, lambda value: -value))]
+        return [summed(b, y)]
 
     assert Run(rows, ramp(SMALL), device_target).targets == [device_target, "cpu", device_target]
 

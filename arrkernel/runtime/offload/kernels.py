@@ -95,16 +95,14 @@ class KernelCode:
     def _printed(self, plan: Plan, device: Device) -> Callable[..., bool]:
         """A function that makes the plan's launches, or returns False if its guards fail."""
         text = Text()
-        for guard in plan.guards:
-            assert isinstance(guard, Op)
-            text.op(guard)
+        for s in (*plan.setup, *plan.guards):
+            if isinstance(s, Op):
+                text.op(s)
         if plan.holds != TRUE:
             text.line(f"if not {text.value(plan.holds)}: return False")
         kept = []
         for s in plan.setup:
-            if isinstance(s, Op):
-                text.op(s)
-            elif isinstance(s, Alloc) and s.fill is None:
+            if isinstance(s, Alloc) and s.fill is None:
                 name = text.name(s.array)
                 nbytes = f"{text.constant(whole_words)}({text.nbytes(s.array)})"
                 text.line(f"{name}_memory = transport.device.allocate({nbytes})")

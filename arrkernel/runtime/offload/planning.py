@@ -64,7 +64,7 @@ def preview(program: Program, merge: bool, numbers: Sequence[Any]) -> list[Previ
         if isinstance(step, KernelCall):
             params = code[step].task.program.params
             plan = code[step].plan_for({p: known.of(p) for p in params if isinstance(p, Var)})
-            known.follow([*plan.guards, *plan.setup])
+            known.follow([*plan.setup, *plan.guards])
             for launch in plan.launches:
                 grid, shared = tuple(map(known.of, launch.grid)), known.of(launch.shared)
                 fields = Launched(launch, step.body.body).described(grid, shared)
