@@ -23,6 +23,7 @@ from arrkernel.library.values import (
     type_of,
 )
 
+_MOST_INTEGERS = 64
 MISSING: Any = object()  # The default of a parameter for which None means something.
 
 
@@ -116,7 +117,7 @@ def integers(ctx: Context, value: Any) -> list[Atom]:
     """One integer, or those of a sequence or of a short array."""
     if isinstance(value, Tensor) and value.ndim == 1:
         count = fixed_size(ctx, value.shape[0], "the number of integers")
-        if count > np._core.multiarray.MAXDIMS:  # type: ignore[attr-defined]
+        if count > _MOST_INTEGERS:
             raise CompileError(f"{count} integers are too many to take one by one")
         value = [number(load(ctx.b, value, [Const(at)])) for at in range(count)]
     return [to_index(ctx, item) for item in several(value)]

@@ -17,13 +17,14 @@ from arrkernel.errors import CompileError
 from arrkernel.ir import FLOAT64, INT64, ONE, TRUE, ZERO, Atom, Const, Term
 from arrkernel.library.arguments import describe, supported
 from arrkernel.library.context import Context, WouldRaise
-from arrkernel.library.elements import Element, cast, select
+from arrkernel.library.elements import Element, cast, known, select
 from arrkernel.library.memory import Indices, allocate, load, points, store
 from arrkernel.library.numbers import convert, dtype_of, element_of, number, settle
 from arrkernel.library.values import Range, Shape, Tensor, is_number
 
 MOST_LITERAL_ITEMS = 4096
 _MOST_SELECTED_ITEMS = 8
+_NO_BROADCAST = "the shapes do not broadcast"
 
 Layout = tuple[int, ...]  # The likely magnitude of each stride, or 0 where it says nothing.
 
@@ -214,36 +215,42 @@ def require_same_shape(ctx: Context, first: Shape, second: Shape, reason: str) -
             ctx.require(ctx.b.op("eq", size, other), reason)
 
 
-def _broadcast_sizes(ctx: Context, first: Atom, second: Atom, fixed: bool) -> Atom:
-    """If `fixed`, only the second may stretch."""
-    if first == second or second == 1:
-        return first
-    if first == 1 and not fixed:
-        return second
+def _require_stretches(ctx: Context, size: Atom, target: Atom) -> None:
+    if size == target or size == 1:
+        return
+    is_equal, is_one = Term(ctx.b, size).eq(target), Term(ctx.b, size).eq(1)
+    if known(is_one) is not None or not ctx.speculate(is_equal.atom, "sizes are equal"):
+        ctx.require((is_equal | is_one).atom, _NO_BROADCAST)
+
+
+def _common_size(ctx: Context, first: Atom, second: Atom) -> Atom:
+    if first == second or 1 in (first, second):
+        return second if first == 1 else first
+    if isinstance(second, Const):
+        first, second = second, first
     left, right = Term(ctx.b, first), Term(ctx.b, second)
-    stretches = right.eq(1) if fixed else left.eq(1) | right.eq(1)
-    known = second if isinstance(second, Const) and not fixed else first
-    are_equal = left.eq(right)
-    if not isinstance(stretches.atom, Const) and ctx.speculate(are_equal.atom, "sizes are equal"):
-        return known
-    ctx.require((are_equal | stretches).atom, "the shapes do not broadcast")
-    is_settled = fixed or isinstance(known, Const) or isinstance(stretches.atom, Const)
-    return known if is_settled and stretches.atom != TRUE else left.eq(1).select(right, left).atom
+    if known(left.eq(1)) is False:
+        _require_stretches(ctx, second, first)
+        return first
+    if ctx.speculate(left.eq(right).atom, "sizes are equal"):
+        return first
+    ctx.require((left.eq(right) | left.eq(1) | right.eq(1)).atom, _NO_BROADCAST)
+    return left.eq(1).select(right, left).atom
 
 
 def broadcast_shapes(ctx: Context, shapes: Sequence[Shape]) -> Shape:
-    result = [ONE] * max(map(len, shapes), default=0)
+    result: list[Atom] = [ONE] * max(map(len, shapes), default=0)
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):
-            result[axis] = _broadcast_sizes(ctx, result[axis], size, fixed=False)  # type: ignore
+            result[axis] = _common_size(ctx, result[axis], size)
     return tuple(result)
 
 
 def require_broadcasts_to(ctx: Context, shape: Shape, target: Shape) -> None:
     if len(shape) > len(target):
-        raise WouldRaise("an array has too many dimensions to broadcast")
+        raise WouldRaise(_NO_BROADCAST)
     for size, wanted in zip(shape[::-1], target[::-1]):
-        _broadcast_sizes(ctx, wanted, size, fixed=True)
+        _require_stretches(ctx, size, wanted)
 
 
 def index_scale(ctx: Context, size: Atom, target: Atom) -> Atom:
@@ -307,7 +314,7 @@ def detached(ctx: Context, source: Lazy, target: Tensor, in_step: bool = False) 
 def without_spare_axes(ctx: Context, source: Lazy, ndim: int) -> Lazy:
     """Assignment drops leading axes of size one."""
     spare = max(source.ndim - ndim, 0)
-    require_same_shape(ctx, source.shape[:spare], (ONE,) * spare, "the shapes do not broadcast")
+    require_same_shape(ctx, source.shape[:spare], (ONE,) * spare, _NO_BROADCAST)
     return source.with_axes(range(spare, source.ndim)) if spare else source
 
 

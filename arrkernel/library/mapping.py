@@ -28,7 +28,7 @@ from arrkernel.library.lazy import (
     tensor,
     uniform,
 )
-from arrkernel.library.memory import allocate, points, store
+from arrkernel.library.memory import allocate, outside_writes, points, store
 from arrkernel.library.numbers import convert, distribute, dtype_of, element_of, number
 from arrkernel.library.python_numbers import as_python
 from arrkernel.library.sequences import item, length
@@ -102,10 +102,6 @@ def _is_safe_anywhere(statement: ir.Stmt) -> bool:
     return statement.op not in ("quot", "rem") or statement.args[1].interval[0] > 0
 
 
-def _outside_writes(block: ir.Block) -> set[Any]:
-    return ir.Aliases(block).closure(ir.effects(block).writes) & block.free
-
-
 def map_rows(ctx: Context, f: Any, *xs: Any) -> Any:
     if not xs:
         raise WouldRaise("map needs an array")
@@ -119,7 +115,7 @@ def map_rows(ctx: Context, f: Any, *xs: Any) -> Any:
         rows = [item(ctx, x, body.index) for x in xs]
         returned = ctx.call(f, rows)
         b.span = span
-        writes = _outside_writes(ir.Block(tuple(statements)))
+        writes = outside_writes(ir.Block(tuple(statements)))
         values = returned if isinstance(returned, tuple) else (returned,)
         if writes:
             _refuse_shared_results(values, rows, ir.Block(tuple(statements)), writes)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from arrkernel import ir
 from arrkernel.ir import ONE, ZERO, Atom, Builder, Const
 from arrkernel.library.elements import Element, atoms, element
 from arrkernel.library.values import Tensor, real_dtype
@@ -55,6 +56,15 @@ def points(
     swept = [k for k in (range(len(shape)) if order is None else order) if shape[k] != 1]
     with b.sweep([shape[axis] for axis in swept]) as sweep:
         yield replaced([ZERO] * len(shape), swept, sweep.indices)
+
+
+def outside_writes(block: ir.Block) -> set[ir.Array]:
+    """The arrays that a block may write, other than those it allocates."""
+    return {
+        array
+        for array in ir.Aliases(block).closure(ir.effects(block).writes)
+        if array in block.free
+    }
 
 
 def replaced(items: Sequence[Atom], axes: Sequence[int], values: Sequence[Atom]) -> list[Atom]:

@@ -15,6 +15,7 @@ from arrkernel.library import products, python_numbers, real_formulas, reduction
 from arrkernel.library.arguments import describe, fixed_int
 from arrkernel.library.context import Context, Functions, WouldRaise
 from arrkernel.library.elements import cast
+from arrkernel.library.lazy import MOST_LITERAL_ITEMS
 from arrkernel.library.memory import load
 from arrkernel.library.numbers import convert, distribute, number
 from arrkernel.library.ufuncs import call_ufunc
@@ -113,7 +114,10 @@ def _on_other_values(ctx: Context, function: Operator, left: Any, right: Any) ->
     is_sequence = [isinstance(value, (tuple, list)) for value in (left, right)]
     if function is operator.mul and any(is_sequence):
         items, count = (left, right) if is_sequence[0] else (right, left)
-        return items * fixed_int(ctx, count, "the number of times that a list repeats")
+        times = fixed_int(ctx, count, "the number of times that a list repeats")
+        if len(items) * times > MOST_LITERAL_ITEMS:
+            raise CompileError(f"a list of over {MOST_LITERAL_ITEMS} items; use np.full or np.tile")
+        return items * times
     if any(is_sequence) and any(issubclass(type_of(one), np.generic) for one in (left, right)):
         return call_ufunc(_BINARY[function], ctx, left, right)
     if (is_known(left) and is_known(right)) or (function is operator.add and all(is_sequence)):

@@ -19,7 +19,7 @@ from arrkernel.library.elements import atoms, cast
 from arrkernel.library.folds import Elements, Monoid, Reduction, scan_along
 from arrkernel.library.histograms import combine_into
 from arrkernel.library.lazy import Lazy, lazy, require_same_shape
-from arrkernel.library.memory import allocate, load, points, store
+from arrkernel.library.memory import allocate, load, outside_writes, points, store
 from arrkernel.library.numbers import choices_of, convert, number
 from arrkernel.library.selection import is_ufunc_of
 from arrkernel.library.ufuncs import kind_of, promoted
@@ -107,8 +107,7 @@ class Operands:
                 monoid = Monoid.of(ctx, dtypes, combine, neutral, commutes=is_neutral)
             except _NeedsWiderTypes:
                 continue
-            body = monoid.operators[0].body
-            if ir.Aliases(body).closure(ir.effects(body).writes) & body.free:
+            if outside_writes(monoid.operators[0].body):
                 raise CompileError("an operator must not write to arrays outside itself")
             return monoid
 

@@ -83,12 +83,11 @@ def _operand(ctx: Context, value: Any, kind: type) -> Element:
 
 def _compare(ctx: Context, function: Callable[..., Any], left: Any, right: Any) -> Term:
     compare = {operator.eq: lambda x, y: x.eq(y), operator.ne: lambda x, y: x.ne(y)}.get(function)
+    left, right = _within_reach(left), _within_reach(right)
     kinds = [int if type_of(value) is bool else type_of(value) for value in (left, right)]
     if complex in kinds and compare is None:
         raise WouldRaise("complex numbers have no order")
     compare = compare or function
-    left, right = (_within_reach(value) for value in (left, right))
-    kinds = [float if type(value) is float else kind for value, kind in zip((left, right), kinds)]
     if complex in kinds or kinds[0] is kinds[1]:
         common = complex if complex in kinds else kinds[0]
         return compare(_operand(ctx, left, common), _operand(ctx, right, common))
@@ -239,14 +238,8 @@ def modular_power(ctx: Context, base: Any, exponent: Any, modulus: Any) -> Any:
     x, y, m = (_operand(ctx, value, int) for value in (base, exponent, modulus))
     ctx.require(((y >= 0) & (m > 0) & (m <= 2**31)).atom, "pow needs a modulus of up to 31 bits")
     reduce = lambda value: real_formulas.floor_divmod(value, m)[1]
-
-    def square(_trip: Any, _again: Any, *carried: Any) -> list[Any]:
-        result, factor, rest = map(x.like, carried)
-        result = (rest & 1).eq(1).select(reduce(result * factor), result)
-        return [term.atom for term in (rest > 1, result, reduce(factor * factor), rest >> 1)]
-
-    start = [term.atom for term in (y > 0, reduce(x.like(1)), reduce(x), y)]
-    return python_number(x.like(ctx.b.loop(None, start, square, while_first=True)[1]))
+    product = lambda left, right: reduce(left * right)
+    return python_number(real_formulas.power_by_squaring(reduce(x), y, reduce(x.like(1)), product))
 
 
 # Floats and complex numbers

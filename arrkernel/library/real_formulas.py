@@ -138,12 +138,18 @@ def power(x: Term, y: Term) -> Term:
     if known(x) == -1:
         return 1 - 2 * (y & 1)
 
+    return power_by_squaring(x, y, x.like(1), lambda left, right: left * right)
+
+
+def power_by_squaring(x: Term, y: Term, one: Term, multiply: Callable[[Term, Term], Term]) -> Term:
+    """A loop over the bits of an exponent that is known only at run time."""
+
     def square(_trip: Any, _again: Any, *carried: Any) -> list[Any]:
         result, base, rest = map(x.like, carried)
-        result = (rest & 1).eq(1).select(result * base, result)
-        return [term.atom for term in (rest > 1, result, base * base, rest >> 1)]
+        result = (rest & 1).eq(1).select(multiply(result, base), result)
+        return [term.atom for term in (rest > 1, result, multiply(base, base), rest >> 1)]
 
-    start = [term.atom for term in (y > 0, x.like(1), x, y)]
+    start = [term.atom for term in (y > 0, one, x, y)]
     return x.like(x.b.loop(None, start, square, while_first=True)[1])
 
 

@@ -9,18 +9,20 @@ filters are then dead code, and `z[m] = f(z[m])` is one masked map.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from arrkernel import ir
 from arrkernel.ir import INT64, ONE, ZERO, Atom
 from arrkernel.library.context import Context
+from arrkernel.library.elements import Element, atoms, constant, element
 from arrkernel.library.lazy import Lazy, finish, is_same_view, lazy, materialise
 from arrkernel.library.memory import Indices, allocate, load, points, store
 from arrkernel.library.values import Scalar, Tensor, is_number
 from arrkernel.library.views import narrow, with_axes
 
 _DEEPEST_RECIPE = 4
+_COST_OF_A_BRANCH = 30  # In additions, as `ScalarOp.cost` counts.
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,11 +131,26 @@ def _as_list(value: Any) -> Sequence[Any]:
     return value if isinstance(value, (list, tuple)) else [None]
 
 
+def _at_full_size(ctx: Context, mask: Mask, result: Lazy) -> Lazy:
+    """Cheap work is done everywhere, which needs no branch. Costly work heeds the mask."""
+    b, flags = ctx.b, mask.flags
+
+    def at(indices: Indices) -> Element:
+        compute = lambda: atoms(result.at(indices))
+        ops = [statement for statement in ir.walk(b.block(compute)) if isinstance(statement, ir.Op)]
+        if sum(ir.OPS[op.op].cost for op in ops) < _COST_OF_A_BRANCH:
+            return result.at(indices)
+        is_set = load(b, flags, indices[: flags.ndim]).atom
+        return element(b, b.branch(is_set, compute, lambda: atoms(constant(b, 0, result.dtype))))
+
+    return lazy(ctx, materialise(ctx, replace(result, at=at)))
+
+
 def elementwise(ctx: Context, compute: Callable[..., Lazy], operands: Sequence[Any]) -> Any:
     """The result of an element-wise function that cannot fail on any element."""
     if together := spread_together(ctx, operands):
         mask, full = together
-        return compact(ctx, mask, lazy(ctx, materialise(ctx, compute(*full))))
+        return compact(ctx, mask, _at_full_size(ctx, mask, compute(*full)))
     return finish(ctx, compute(*operands))
 
 
@@ -148,7 +165,7 @@ def update_selection(
     result = compute(*full).astype(target.dtype)
     if result.shape != old.shape or not target.writeable:
         return False
-    source = lazy(ctx, materialise(ctx, result))
+    source = _at_full_size(ctx, mask, result)
     ctx.will_write(target.buffer)
     _fill_compactly(ctx, target, mask, source)
     return True
@@ -157,16 +174,23 @@ def update_selection(
 # `y[x > 0] = x[x > 0]` computes its mask twice, so results remember how they were made.
 
 
+class Recipe(NamedTuple):
+    function: Any
+    result: Tensor
+    operands: Sequence[Any]
+
+
 def note_recipe(ctx: Context, result: Any, function: Any, operands: Sequence[Any]) -> None:
     if isinstance(result, Tensor):
         about = [operand.buffer for operand in operands if isinstance(operand, Tensor)]
-        ctx.remember(result.buffer, "recipe", (function, result, operands), about)
+        ctx.remember(result.buffer, "recipe", Recipe(function, result, operands), about)
 
 
 def is_ufunc_of(ctx: Context, result: Any, operands: Sequence[Tensor]) -> bool:
     """Whether a value came from one ufunc on exactly these arrays, in some order."""
-    recipe = ctx.recall(result.buffer, "recipe") if isinstance(result, Tensor) else None
-    return bool(recipe) and recipe[1] is result and {*map(id, recipe[2])} == {*map(id, operands)}
+    if not isinstance(result, Tensor) or not (recipe := ctx.recall(result.buffer, "recipe")):
+        return False
+    return recipe.result is result and {*map(id, recipe.operands)} == {*map(id, operands)}
 
 
 def are_equal(ctx: Context, first: Any, second: Any, depth: int = _DEEPEST_RECIPE) -> bool:
@@ -178,6 +202,9 @@ def are_equal(ctx: Context, first: Any, second: Any, depth: int = _DEEPEST_RECIP
     if is_same_view(first, second):
         return True
     ours, theirs = ctx.recall(first.buffer, "recipe"), ctx.recall(second.buffer, "recipe")
-    if not (depth and ours and theirs and (ours[:2], theirs[1]) == ((theirs[0], first), second)):
+    if not (depth and ours and theirs and ours.result is first and theirs.result is second):
         return False
-    return all(are_equal(ctx, x, y, depth - 1) for x, y in zip(ours[2], theirs[2]))
+    pairs = zip(ours.operands, theirs.operands)
+    return ours.function == theirs.function and all(
+        are_equal(ctx, x, y, depth - 1) for x, y in pairs
+    )

@@ -44,6 +44,8 @@ from arrkernel.library.statistics import inexact, mean
 from arrkernel.library.ufuncs import apply, call_ufunc, promoted
 from arrkernel.library.values import Tensor, is_number, real_dtype
 
+_LONGEST_MASKED_KERNEL = 128
+
 
 def _neighbours(ctx: Context, a: Tensor, axis: int) -> tuple[Tensor, Tensor]:
     """Each element but the first, and each but the last."""
@@ -160,7 +162,8 @@ def _vector(ctx: Context, a: Any) -> Lazy:
 
 
 def _convolution(ctx: Context, a: Lazy, v: Lazy, mode: Any, leans_right: bool = False) -> Tensor:
-    """Each result folds over the whole of the shorter vector, so that all do the same work."""
+    """A short kernel is folded whole and masked, so that all results do the same work. A long one
+    is folded only where it overlaps the signal."""
     b, dtype = ctx.b, supported(np.result_type(a.dtype, v.dtype))
     is_in_order = ctx.decide(
         b.op("le", v.size, a.size),
@@ -174,14 +177,22 @@ def _convolution(ctx: Context, a: Lazy, v: Lazy, mode: Any, leans_right: bool = 
     skipped, count = spans[one_of(mode, "mode", spans)]
     monoid = Monoid.of_ufunc(ctx, np.add, dtype)
 
-    def at(outer: Indices) -> Element:
-        def product(inner: Indices) -> list[Atom]:
-            k = Term(b, outer[0] + skipped - (m - 1) + inner[0])
-            inside = k.op("max", 0).op("min", n - 1).atom if mode != "valid" else k.atom
-            value = term(signal.at([inside]), kernel.at([m - 1 - inner[0]]))
-            return monoid.parts([value], None if mode == "valid" else (k >= 0) & (k < n))
+    is_masked = mode != "valid" and m.estimate() <= _LONGEST_MASKED_KERNEL
 
-        return monoid.elements(monoid.fold([m], product))[0]
+    def at(outer: Indices) -> Element:
+        origin = outer[0] + skipped - (m - 1)  # Where the kernel's window starts in the signal.
+        first: Atom = ZERO
+        last = m
+        if mode != "valid" and not is_masked:
+            first, last = b.op("max", -origin, 0), b.op("min", n - origin, m)
+
+        def product(inner: Indices) -> list[Atom]:
+            k = Term(b, origin + first + inner[0])
+            inside = k.op("max", 0).op("min", n - 1) if is_masked else k
+            value = term(signal.at([inside.atom]), kernel.at([m - 1 - first - inner[0]]))
+            return monoid.parts([value], (k >= 0) & (k < n) if is_masked else None)
+
+        return monoid.elements(monoid.fold([b.op("max", last - first, 0)], product))[0]
 
     return materialise(ctx, Lazy(dtype, (count,), at))
 
@@ -254,6 +265,21 @@ def digitize(ctx: Context, x: Any, bins: Any, right: Any = False) -> Any:
     return finish(ctx, _ranks(ctx, edges, x, not flag(ctx, right, "right"), descends))
 
 
+def _knots_up_to(ctx: Context, knots: Lazy, x: Term) -> Term:
+    """Knots are mostly evenly spaced, so look first where `x` would be if they were."""
+    last = Term(ctx.b, knots.size - 1)
+    low, high = knots.at([ZERO]), knots.at([last.atom])
+    along = (x - low) * (last.cast(FLOAT64) / (high - low))
+    hunch = (
+        (along > 0).select(along, 0).op("min", 2.0**62).cast(INT64).op("min", last - 1).op("max", 0)
+    )
+    left, right = knots.at([hunch.atom]), knots.at([(hunch + 1).op("min", last).atom])
+    is_found = (left <= x) & (x < right) | (x < low) | (x >= high)
+    found = lambda: [(x < low).select(0, (x >= high).select(last + 1, hunch + 1)).atom]
+    search = lambda: [count_leading(ctx, knots, lambda knot: knot <= x).atom]
+    return last.like(ctx.b.branch(is_found.atom, found, search)[0])
+
+
 def interp(ctx: Context, x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any:
     knots, values = _vector(ctx, xp).astype(FLOAT64), _vector(ctx, fp)
     values = values.astype(np.result_type(values.dtype, FLOAT64))
@@ -265,7 +291,7 @@ def interp(ctx: Context, x: Any, xp: Any, fp: Any, left: Any = None, right: Any 
     )
 
     def formula(at: Term) -> Element:
-        passed = count_leading(ctx, knots, lambda knot: knot <= at)
+        passed = _knots_up_to(ctx, knots, at)
         ends = [(passed - 1).op("max", 0).atom], [passed.op("min", last).atom]
         (x0, x1), (y0, y1) = map(knots.at, ends), map(values.at, ends)
         slope = (y1 - y0) / (x1 - x0)

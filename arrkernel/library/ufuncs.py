@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
@@ -9,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from arrkernel.errors import CompileError
-from arrkernel.ir import BOOL, INT64
+from arrkernel.ir import BOOL
 from arrkernel.library import complex_formulas, real_formulas
 from arrkernel.library.arguments import as_dtype, flag, one_of, supported
 from arrkernel.library.context import Context, Functions, WouldRaise
-from arrkernel.library.elements import Element, constant
+from arrkernel.library.elements import Element
 from arrkernel.library.lazy import (
     Lazy,
     assign,
@@ -21,7 +23,6 @@ from arrkernel.library.lazy import (
     lazy,
     materialise,
     require_broadcasts_to,
-    uniform,
     zipped,
 )
 from arrkernel.library.numbers import choices_of, distribute, dtype_of, settle
@@ -87,17 +88,11 @@ def _resolve(
     ctx: Context, operands: list[Any], resolve: Callable[..., Any]
 ) -> tuple[list[Any], Any]:
     """Promotion, where a number whose type depends on the data is settled only if that matters."""
-    kinds = [kind_of(choices_of(one)[0][1]) for one in operands]
-    for at, one in enumerate(operands):
-        if isinstance(one, Either):
-            options = [(*kinds[:at], kind_of(pick), *kinds[at + 1 :]) for _, pick in one.choices]
-            if (
-                sum(isinstance(o, Either) for o in operands) > 1
-                or len({*map(resolve, options)}) > 1
-            ):
-                operands[at] = settle(ctx, one)
-                kinds[at] = kind_of(operands[at])
-    return operands, resolve(tuple(kinds))
+    kinds = [[kind_of(choice) for _, choice in choices_of(one)] for one in operands]
+    outcomes = {resolve(combination) for combination in itertools.product(*kinds)}
+    if len(outcomes) == 1:
+        return operands, outcomes.pop()
+    return _resolve(ctx, [settle(ctx, one) for one in operands], resolve)
 
 
 def _exactly_comparable(ctx: Context, operands: list[Any]) -> list[Any]:
@@ -117,11 +112,9 @@ def _exactly_comparable(ctx: Context, operands: list[Any]) -> list[Any]:
             return one
         if isinstance(one, Scalar):
             return Scalar(np.int64, one.parts)
-        return (
-            dtype_of(one).type(one)
-            if -(2**63) <= one < 2**64
-            else np.float64(2.0**70 * np.sign(one))
-        )
+        if -(2**63) <= one < 2**64:
+            return dtype_of(one).type(one)
+        return np.float64(math.inf if one > 0 else -math.inf)
 
     return [widened(one) for one in operands]
 
@@ -251,10 +244,6 @@ def outer(ufunc: np.ufunc, ctx: Context, a: Any, b: Any, /, **options: Any) -> A
     left, right = lazy(ctx, a), lazy(ctx, b)
     left = left.with_axes([*range(left.ndim), *[None] * right.ndim])
     return call_ufunc(ufunc, ctx, left, right, **options)
-
-
-def zero(ctx: Context, dtype: np.dtype = INT64) -> Lazy:
-    return uniform(constant(ctx.b, 0, dtype))
 
 
 FUNCTIONS: Functions = {ufunc: partial(call_ufunc, ufunc) for ufunc in UFUNCS}

@@ -51,7 +51,7 @@ def assert_agrees(ufunc, got, want):
     size = np.maximum(abs(want[is_finite]), ufunc in CANCELLING)
     ulps = 0 if ufunc in EXACT and want.dtype.kind == "f" else 4
     ulps *= 4 if want.dtype.kind == "c" and ufunc in (np.power, np.float_power) else 1
-    assert np.all(abs(got[is_finite] - want[is_finite]) <= ulps * np.spacing(size / 2) * 2)
+    assert np.all(abs(got[is_finite] - want[is_finite]) <= ulps * np.spacing(size / 2) * 2), ufunc
     if want.dtype.kind == "c":  # C leaves some signs of special values open.
         for part in (np.real, np.imag):
             np.testing.assert_allclose(
@@ -63,27 +63,42 @@ def assert_agrees(ufunc, got, want):
         np.testing.assert_array_equal(np.signbit(got[want == 0]), np.signbit(want[want == 0]))
 
 
+def operands_for(ufunc, dtype):
+    """None if NumPy has no loop, or one in float16."""
+    vectors = [awkward(dtype, few=ufunc.nin == 2 and dtype.kind == "c")] * ufunc.nin
+    if ufunc is np.ldexp:
+        vectors[1] = np.array([-5000, -1074, -150, -1, 0, 3, 1024, 5000], np.int32)
+    if ufunc is np.power and dtype.kind == "i":
+        vectors[1] = vectors[1][vectors[1] >= 0]
+    try:
+        types = ufunc.resolve_dtypes((*[x.dtype for x in vectors], *[None] * ufunc.nout))
+    except TypeError:
+        return None
+    return None if np.float16 in types else tuple(combinations(*vectors))
+
+
+def assert_results_agree(ufunc, got, operands):
+    want = ufunc(*operands)
+    for pair in zip(got, want) if ufunc.nout > 1 else [(got, want)]:
+        assert_agrees(ufunc, *pair)
+
+
 @pytest.mark.parametrize("ufunc", UFUNCS, ids=lambda ufunc: ufunc.__name__)
 def test_ufunc(ufunc):
-    compiled, loops = compile_function(ufunc), 0
-    for dtype in sorted(DTYPES, key=str):
-        few = ufunc.nin == 2 and dtype.kind == "c"
-        vectors = [awkward(dtype, few)] * ufunc.nin
-        if ufunc is np.ldexp:
-            vectors[1] = np.array([-5000, -1074, -150, -1, 0, 3, 1024, 5000], np.int32)
-        if ufunc is np.power and dtype.kind == "i":
-            vectors[1] = vectors[1][vectors[1] >= 0]
-        operands = combinations(*vectors)
-        try:
-            types = ufunc.resolve_dtypes((*[x.dtype for x in operands], *[None] * ufunc.nout))
-        except TypeError:
-            continue
-        if np.float16 not in types:
-            got, want = compiled(*operands), ufunc(*operands)
-            for pair in zip(got, want) if ufunc.nout > 1 else [(got, want)]:
-                assert_agrees(ufunc, *pair)
-            loops += 1
+    loops = [*filter(None, (operands_for(ufunc, dtype) for dtype in sorted(DTYPES, key=str)))]
     assert loops
+    for operands in loops:
+        assert_results_agree(ufunc, compile_function(ufunc)(*operands), operands)
+
+
+@pytest.mark.parametrize("dtype", ["i1", "u8", "f4", "c16"])
+def test_formulas_hold_on_each_target(dtype, target):
+    """The back ends leave undefined what the interpreter defines, such as wide shifts."""
+    calls = [(ufunc, operands_for(ufunc, np.dtype(dtype))) for ufunc in UFUNCS]
+    calls = [(f, xs) for f, xs in calls if xs and f(*xs)[0].dtype.kind in dtype + "b"]
+    results = ark.jit(lambda calls: [f(*xs) for f, xs in calls], target, strict=True)(calls)
+    for (ufunc, operands), got in zip(calls, results, strict=True):
+        assert_results_agree(ufunc, got, operands)
 
 
 def test_every_numeric_ufunc_is_there():
