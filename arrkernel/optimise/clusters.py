@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from arrkernel.ir import Aliases, Array, Atom, Binder, Block, Fold, Stmt, Store, Sweep, Var, effects
 from arrkernel.ir.facts import Facts
-from arrkernel.optimise.cost import code_size, deepest_points, is_flat, is_large_product
+from arrkernel.optimise.cost import TINY, code_size, deepest_points, is_flat, is_large_product
 from arrkernel.optimise.footprints import Footprint, accesses, footprints, stay_apart
 from arrkernel.optimise.structure import alias
 
@@ -73,6 +73,11 @@ class Cluster:
         is_flat = self.is_flat and len(axes) == len(self.extents)
         return replace(self, members=members, extents=extents, footprints=prints, is_flat=is_flat)
 
+    def leads_with(self, axes: list[int]) -> bool:
+        """Whether no other axis, but one that will be unrolled, lies outside these."""
+        skipped = [extent for k, extent in enumerate(self.extents[: max(axes)]) if k not in axes]
+        return all(extent.interval[1] <= TINY for extent in skipped)
+
     def sweep(self) -> Sweep:
         first = self.members[0].sweep
         if len(self.members) == 1:
@@ -119,7 +124,7 @@ def merge(first: Cluster, second: Cluster, aliases: Aliases, facts: Facts) -> Cl
     if second.is_ordered or (not first.is_ordered and len(second.extents) > len(first.extents)):
         pairs.sort(key=lambda pair: pair[1])
     mine, theirs = [k for k, _ in pairs], [k for _, k in pairs]
-    is_leading = sorted(mine) == sorted(theirs) == list(range(len(pairs)))
+    is_leading = first.leads_with(mine) and second.leads_with(theirs)
     is_lopsided = any(
         0 not in axes and large.work > _LOPSIDED * small.work
         for large, axes, small in ((first, mine, second), (second, theirs, first))

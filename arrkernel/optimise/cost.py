@@ -1,12 +1,31 @@
 """Rough sizes of statements, for deciding what is worth doing. Nothing here affects meaning."""
 
 import math
+from dataclasses import dataclass
 
 from arrkernel.ir import OPS, Const, Load, Loop, Node, Op, Stmt, Sweep, walk
 from arrkernel.optimise.structure import bodies
 
+TINY = 4  # An axis this short is unrolled.
+_MULTIPROCESSORS = 132  # Of an H100.
 _UNKNOWN_TRIPS = 64
 _LEAST_PRODUCT_SIDE = 24
+
+
+@dataclass(frozen=True)
+class Machine:
+    """The little that the optimiser knows of its target: a CPU's threads, or None for a GPU."""
+
+    threads: int | None
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.threads is None
+
+    @property
+    def rows_to_fill(self) -> int:
+        """How many independent rows keep it busy."""
+        return 2 * (self.threads or _MULTIPROCESSORS)
 
 
 def points(s: Stmt) -> int:

@@ -23,7 +23,7 @@ from arrkernel.ir import (
     Sweep,
     Var,
 )
-from arrkernel.optimise.cost import deepest_points, inner_sweeps, points
+from arrkernel.optimise.cost import Machine, deepest_points, inner_sweeps, points
 from arrkernel.optimise.decisions import Decision
 from arrkernel.optimise.nests import distance_moved
 from arrkernel.optimise.structure import Restructurer, alias, substitute_statements
@@ -31,17 +31,19 @@ from arrkernel.optimise.structure import Restructurer, alias, substitute_stateme
 _LEAST_WORK = 2**16
 _LONG_ROW = 2**14
 _LONG_COLUMN = 64
+_COLUMN_IN_REGISTERS = 2048  # Of a GPU's block, which takes several columns side by side.
+_MANY_COLUMNS = 1024
 _WIDE = 24  # An axis that is worth tiling.
 
 
-def distribute(program: Program, rows_to_fill: int, decisions: list[Decision]) -> Program:
-    return _Distributor(program, rows_to_fill, decisions).run()
+def distribute(program: Program, machine: Machine, decisions: list[Decision]) -> Program:
+    return _Distributor(program, machine, decisions).run()
 
 
 class _Distributor(Restructurer):
-    def __init__(self, program: Program, rows_to_fill: int, decisions: list[Decision]) -> None:
+    def __init__(self, program: Program, machine: Machine, decisions: list[Decision]) -> None:
         super().__init__(program)
-        self.rows_to_fill = rows_to_fill
+        self.machine = machine
         self.decisions = decisions
 
     def statement(self, s: Stmt) -> None:
@@ -52,8 +54,11 @@ class _Distributor(Restructurer):
         if deepest_points(s) < _LEAST_WORK or s.scans:
             return None
         if _is_by_columns(s, long):
+            is_short = max(map(deepest_points, long)) <= _COLUMN_IN_REGISTERS
+            if self.machine.is_gpu and is_short and points(s) >= _MANY_COLUMNS:
+                return None
             return "one column at a time would walk memory out of order"
-        if points(s) < self.rows_to_fill and max(map(deepest_points, long)) > _LONG_ROW:
+        if points(s) < self.machine.rows_to_fill and max(map(deepest_points, long)) > _LONG_ROW:
             return "there are too few rows to keep the machine busy"
         if any(points(inner) >= _WIDE for phase in long for inner in inner_sweeps(phase)):
             is_tiled = points(s) >= _WIDE and deepest_points(s) >= _WIDE * _LEAST_WORK

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from arrkernel.ir import Check, Loop, Program, check_program, walk
 from arrkernel.optimise.borders import split_borders
 from arrkernel.optimise.contract import contract
+from arrkernel.optimise.cost import Machine
 from arrkernel.optimise.dead_code import remove_dead_code
 from arrkernel.optimise.decisions import Decision
 from arrkernel.optimise.distribute import distribute
@@ -21,7 +22,6 @@ from arrkernel.optimise.simplify import simplify
 from arrkernel.optimise.swap import swap_buffers
 from arrkernel.optimise.unroll import unroll_tiny_sweeps
 
-_GPU_ROWS = 264  # Two blocks for each multiprocessor of an H100.
 _MOST_ROUNDS = 8
 
 
@@ -43,7 +43,7 @@ def optimise(
 ) -> Optimised:
     """Optimise for a CPU with so many `threads`, or else for a GPU. With `verify`, the checker
     runs on the input and after every pass."""
-    rows_to_fill = 2 * threads if threads else _GPU_ROWS
+    machine = Machine(threads)
     result = Optimised({})
     decisions = result.decisions
 
@@ -63,20 +63,20 @@ def optimise(
         run("hoist checks", hoist_invariants, tidy=True)
     if Loop in kinds:
         run("last values", _settle_last_values)
-        run("loops to sweeps", lambda p: parallelise_loops(p, rows_to_fill), tidy=True)
+        run("loops to sweeps", lambda p: parallelise_loops(p, machine.rows_to_fill), tidy=True)
         run("flatten loop nests", flatten_nests)
     if fuse:
         run("unroll", unroll_tiny_sweeps)
-        run("inline", lambda p: inline_producers(p, threads is None, decisions))
+        run("inline", lambda p: inline_producers(p, machine.is_gpu, decisions))
         run("swap buffers", lambda p: swap_buffers(p, decisions), tidy=True)
         run("fuse", lambda p: _fuse(p, decisions))
-        run("distribute", lambda p: distribute(p, rows_to_fill, decisions), tidy=True)
+        run("distribute", lambda p: distribute(p, machine, decisions), tidy=True)
     if Loop in kinds and fuse:
-        run("interchange", lambda p: _interchange(p, threads is None, decisions))
+        run("interchange", lambda p: _interchange(p, machine.is_gpu, decisions))
     if Loop in kinds:
         run("carry recurrences", carry_recurrences, tidy=True)
     run("flatten", lambda p: collapse_axes(flatten_nests(p)))
-    if threads:
+    if not machine.is_gpu:
         run("split borders", split_borders, tidy=True)
     run("hoist", lambda p: _without_leftovers(p, hoist_invariants(p)))
     result.decisions = list(dict.fromkeys(decisions))

@@ -175,7 +175,9 @@ def with_stamp(s: Loop, position: int) -> tuple[Loop, Atom] | None:
 def with_float_extrema(s: Loop) -> Loop:
     """Python's `max(best, x)` skips a NaN `x`, so it is `maximum` with NaN as minus infinity."""
     compares: dict[Atom, Op] = {
-        x.result: x for x in s.body.body if isinstance(x, Op) and x.op in ("lt", "le")
+        x.result: x
+        for x in s.body.body
+        if isinstance(x, Op) and x.op in ("lt", "le") and x.args[0].dtype.kind == "f"
     }
     body: list[Stmt] = []
     replaced = set()

@@ -6,11 +6,10 @@ from dataclasses import replace
 
 from arrkernel.ir import Block, Const, Program, Stmt, Sweep, walk
 from arrkernel.optimise.clusters import keeps_order, split_off
-from arrkernel.optimise.cost import code_size, inner_sweeps, is_flat
+from arrkernel.optimise.cost import TINY, code_size, inner_sweeps, is_flat
 from arrkernel.optimise.simplify import Simplifier
 from arrkernel.optimise.structure import bodies
 
-_TINY = 4
 _SMALL = 8  # For the innermost fold of an all-pairs nest.
 _MOST_STATEMENTS = 400
 
@@ -29,10 +28,10 @@ def _plan(block: Block, outer_axes: int, plan: dict[Sweep, Sweep]) -> None:
         if not isinstance(s, Sweep):
             continue
         sizes = [e.value if isinstance(e, Const) else math.inf for e in s.extents]
-        limit = _SMALL if outer_axes >= 2 and s.folds and is_flat(s) else _TINY
+        limit = _SMALL if outer_axes >= 2 and s.folds and is_flat(s) else TINY
         if math.prod(sizes) <= limit and _fits(s, math.prod(sizes), plan):
             plan[s] = s
-        elif min(sizes) <= _TINY and _has_long_inner(s, plan) and not keeps_order(s):
+        elif min(sizes) <= TINY and _has_long_inner(s, plan) and not keeps_order(s):
             # The copies' inner sweeps merge, and then share what does not depend on this axis.
             tiny = sizes.index(min(sizes))
             if len(sizes) > 1 and _fits(s, sizes[tiny], plan):
@@ -51,7 +50,7 @@ def _has_long_inner(s: Sweep, plan: dict[Sweep, Sweep]) -> bool:
 
 
 def _fits(s: Stmt, copies: float, plan: dict[Sweep, Sweep]) -> bool:
-    nested = sum(code_size(inner) * _TINY for inner in walk(s) if inner in plan)
+    nested = sum(code_size(inner) * TINY for inner in walk(s) if inner in plan)
     return (code_size(s) + nested) * copies <= _MOST_STATEMENTS
 
 

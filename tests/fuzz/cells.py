@@ -262,7 +262,10 @@ class _Writer:
         target = self.view(name).removesuffix(".T") if not self.chance(4) else f"{name}[...]"
         value = self.like(target)
         if self.chance(2):
-            return f"{target} = {value}\n"
+            # NumPy itself misses the overlap of two 1-D views whose steps differ.
+            steps = [np.asarray(self.value(text)).squeeze().strides for text in (target, value)]
+            is_missed = len(steps[0]) == len(steps[1]) == 1 and steps[0] != steps[1]
+            return f"{target} = {f'np.copy({value})' if is_missed else value}\n"
         cast = f"np.asarray({value}).astype({name}.dtype)"
         return f"{target} {self.pick(['+', '*', '+'])}= {cast}\n"
 

@@ -83,6 +83,12 @@ def coordinates_become_scalars(p):
     return (apart / np.exp((apart * apart).sum(axis=2))[:, :, None]).sum(axis=1)
 
 
+@becomes("a S", REALS[:3])
+def three_channels_become_scalars(x):
+    e = np.exp(x - x.max(axis=0))
+    return e / e.sum(axis=0)
+
+
 @becomes("S a S", VECTOR, refusal="needs the finished reduction")
 def a_map_after_a_whole_reduction(x):
     return x - x.max()
