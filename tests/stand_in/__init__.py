@@ -32,7 +32,9 @@ def has_pycuda():
 
 def after_exit(symbol):
     """Once Python is shutting down, all that still works is to let go of a context."""
-    return 0 if re.match("cuCtx(Push|Pop)|cuDevicePrimaryCtxRelease", symbol) else DEINITIALIZED
+    return (
+        0 if re.match("cuCtx(Push|Pop|Detach)|cuDevicePrimaryCtxRelease", symbol) else DEINITIALIZED
+    )
 
 
 def library_source():

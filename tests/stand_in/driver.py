@@ -214,6 +214,9 @@ class Driver:
         require(self._stack, INVALID_CONTEXT)
         put(out, self._stack.pop())
 
+    def cuCtxDetach(self):
+        self._stack.pop()
+
     def cuCtxGetDevice(self, out):
         put_int(out, 0)
 

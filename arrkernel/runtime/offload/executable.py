@@ -35,7 +35,7 @@ from arrkernel.runtime.offload.planning import planned
 from arrkernel.runtime.offload.script import Script
 from arrkernel.runtime.offload.steps import CpuCall
 from arrkernel.runtime.offload.text import Text
-from arrkernel.runtime.offload.transport import Transport, kept_scratch
+from arrkernel.runtime.offload.transport import Transport
 from arrkernel.runtime.targets import device_for, needs_waiting
 
 _NONE: frozenset[Array] = frozenset()
@@ -112,7 +112,7 @@ class DeviceExecutable:
                 if must_wait:
                     device.synchronize()
             except BaseException as error:
-                kept_scratch(device).clear()
+                transport.forget_scratch()
                 if isinstance(error, KeyboardInterrupt):
                     _stop_kernels(device)
                 raise

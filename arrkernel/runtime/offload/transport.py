@@ -4,8 +4,8 @@ That memory is the slots for scalars, and scratch that kernels leave ready for t
 that no run pays to clear it. A run that fails may have left it in any state, and it is made again.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
-from functools import cache
 from time import perf_counter
 from typing import Any
 
@@ -21,11 +21,8 @@ _MOST_KEPT_SETS = 256
 
 Scratch = tuple[list[Allocation], list[int]]
 
-
-@cache
-def kept_scratch(device: object) -> dict[object, Scratch]:
-    """By the key of the plan that it serves, oldest first."""
-    return {}
+# By device, then by the key of the plan that it serves, oldest first.
+_kept: defaultdict[Device, dict[object, Scratch]] = defaultdict(dict)
 
 
 class Transport:
@@ -61,7 +58,7 @@ class Transport:
 
     def scratch(self, key: object, sizes: Sequence[int]) -> Scratch:
         """Memory and its addresses: as the last launch with this key left it, or else all zero."""
-        kept = kept_scratch(self.device)
+        kept = _kept[self.device]
         found = kept.get(key)
         if found and all(memory.nbytes >= size for memory, size in zip(found[0], sizes)):
             return found
@@ -74,6 +71,9 @@ class Transport:
         while excess > 0 or len(kept) > _MOST_KEPT_SETS:
             excess -= sum(memory.nbytes for memory in kept.pop(next(iter(kept)))[0])
         return found
+
+    def forget_scratch(self) -> None:
+        _kept.pop(self.device, None)
 
     def slots(self) -> int:
         """The address of slot 0, which is the status word."""
