@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from arrkernel.cuda.device import Limits
 from arrkernel.cuda.kernels import versions
 from arrkernel.cuda.kernels.grid import GridKernel, one_block
-from arrkernel.cuda.kernels.kernel import Job
+from arrkernel.cuda.kernels.kernel import Job, TooMuchShared
 from arrkernel.cuda.kernels.ragged import Flattening, ragged_part
 from arrkernel.cuda.kernels.rewrites import fills_as_sweeps, narrow_counts, settle_order
 from arrkernel.cuda.kernels.sizes import Sizes
@@ -15,10 +15,17 @@ from arrkernel.cuda.plan import KernelLaunch, Plan, Task
 from arrkernel.ir import Alloc, Stmt, Sweep
 
 _ONE_BLOCK_POINTS = 4096
+_USUAL_OVERHEAD = 8 * 1024
 
 
 def generate(task: Task, limits: Limits) -> Plan:
-    job = Job(task, limits, Sizes(task))
+    try:
+        return _plan(Job(task, limits, Sizes(task), limits.shared_per_block - _USUAL_OVERHEAD))
+    except TooMuchShared:  # The primitives need the space, so the arrays go to global scratch.
+        return _plan(Job(task, limits, Sizes(task), 0))
+
+
+def _plan(job: Job) -> Plan:
     launches = tuple(_launches(job))
     guards, holds = job.sizes.guards()
     return Plan(launches, tuple(job.sizes.host.statements), tuple(job.checks), guards, holds)
@@ -68,14 +75,14 @@ def _stage(job: Job, stage: Stage) -> Iterator[KernelLaunch]:
         yield from _in_steps(job, stage, flat)
         return
     version = versions.cheapest(job, sweep)
-    if version.is_split and (sweep.folds or stage.epilogue):  # Only each row has a last block.
-        halves = cut(job, sweep, len(sweep.body.body)) if sweep.folds else (sweep, None)
+    # Each split row has a last block, but the grid has none to fold the rows or run the epilogue.
+    if version.is_split and sweep.folds:
+        halves = cut(job, sweep, len(sweep.body.body))
         assert halves is not None
-        yield GridKernel(job, Stage(stage.prologue, halves[0]), version).launch()
-        if halves[1]:
-            yield from _stage(job, Stage(stage.prologue, halves[1], stage.epilogue))
-        else:
-            yield one_block(job, (*stage.prologue, *stage.epilogue))
+        yield from _in_steps(job, stage, halves)
+    elif version.is_split and stage.epilogue:
+        yield GridKernel(job, Stage(stage.prologue, sweep), version).launch()
+        yield one_block(job, (*stage.prologue, *stage.epilogue))
     else:
         yield GridKernel(job, stage, version).launch()
 

@@ -74,7 +74,7 @@ class Plan:
 
     A plan counts on things that were true of its task's `values`: that indices fit 32 bits, that a
     row fits in registers. `holds` is whether they still are, and if not the task needs another
-    plan. `guards` are the `Op`s that compute it, and come before `setup`.
+    plan. `guards` are the `Op`s that compute it, and run after those of `setup`.
     """
 
     launches: tuple[KernelLaunch, ...]

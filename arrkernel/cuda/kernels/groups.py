@@ -1,4 +1,4 @@
-"""Groups of threads, and how the points of a sweep are laid out over one. See `Group` in the header."""
+"""Groups of threads, and how the points of a sweep are laid out over one."""
 
 from dataclasses import dataclass
 
@@ -41,8 +41,8 @@ class Layout:
     """A thread has `vectors` vectors of `width` neighbouring points each. A warp's vectors lie in
     stripes, so each of its accesses is coalesced. If `is_whole`, one chunk covers the sweep.
 
-    With `across`, a chunk is a rectangle instead, that many threads wide, and a thread's vectors lie
-    one below another. Its columns are then the same for all of them.
+    With `across`, a chunk is a rectangle instead, that many threads wide, and a thread's vectors
+    lie one below another. Its columns are then the same for all of them.
     """
 
     group: Group

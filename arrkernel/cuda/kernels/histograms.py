@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from arrkernel.cuda.kernels.kernel import Job
 from arrkernel.cuda.kernels.rewrites import counts_fit, fills_as_sweeps, unflattened
 from arrkernel.cuda.kernels.sizes import ceiling
-from arrkernel.cuda.kernels.surveys import contains, edited, likely_repeats, placed
+from arrkernel.cuda.kernels.surveys import code_size, contains, edited, likely_repeats, placed
 from arrkernel.ir import (
     FALSE,
     INT32,
@@ -33,6 +33,7 @@ from arrkernel.ir import (
 _COPIES_BYTES = 32 * 1024
 _MOST_COPIES = 32
 _MOST_PASSES = 4  # Reading the keys more often than this is slower than global atomics.
+_MOST_REPEATED_COST = 80
 _UPDATES_PER_THREAD = 8
 
 
@@ -89,6 +90,7 @@ def privatise(job: Job, sweep: Sweep) -> Private | None:
     can_repeat = updates == sum(len(h.updates) for h in histograms) and not (
         sweep.folds or contains(sweep, Store, Alloc)
     )
+    most_passes = min(_MOST_PASSES, _MOST_REPEATED_COST // (code_size(sweep.body) + 1))
     while histograms and not sweep.scans:
         nbytes = sum(h.nbytes for h in histograms)
         passes = ceiling(nbytes, room)
@@ -99,7 +101,7 @@ def privatise(job: Job, sweep: Sweep) -> Private | None:
             max(h.count // blocks, min(h.count, threads * _UPDATES_PER_THREAD)) for h in histograms
         ]
         reuse = min(count // h.bins for count, h in zip(per_block, histograms))
-        if reuse >= 2 and passes <= (_MOST_PASSES if can_repeat else 1):
+        if reuse >= 2 and (passes == 1 or (can_repeat and passes <= most_passes)):
             most = max(min(_MOST_COPIES, _COPIES_BYTES // nbytes, room // nbytes, reuse // 2), 1)
             copies = 1 << most.bit_length() - 1
             copy, turn = Var("copy", INT64, (0, copies - 1)), Var("turn", INT64, (0, passes - 1))

@@ -33,7 +33,11 @@ from arrkernel.ir.facts import Facts
 
 _MOST_PARAMETERS = 512
 _MOST_SCRATCH_BYTES = 2**30  # With more, fewer blocks take turns at the work.
-_SHARED_FOR_PRIMITIVES = 8 * 1024
+_STATIC_SHARED = 4 * 1024 + 256  # Locks and a ticket.
+
+
+class TooMuchShared(CompileError):
+    """A kernel needs more shared memory than a block can have."""
 
 
 @dataclass
@@ -43,6 +47,7 @@ class Job:
     task: Task
     limits: Limits
     sizes: Sizes
+    local_shared: int  # The bytes of shared memory that a block's own arrays may take.
     checks: list[Check] = field(default_factory=list)
 
     def program(self, statements: Sequence[Stmt]) -> Program:
@@ -57,18 +62,15 @@ class Job:
 
 class Kernel:
     """`registers` spells the loads and stores that go to registers. `parallel` has the indices of
-    the enclosing sweeps that run in parallel, and `depths` says how many enclosed each allocation."""
+    the enclosing sweeps that run in parallel, and `depths` how many were around each Alloc."""
 
-    def __init__(
-        self, job: Job, statements: Sequence[Stmt], threads: int, reserved: int = 0
-    ) -> None:
+    def __init__(self, job: Job, statements: Sequence[Stmt], threads: int) -> None:
         program = job.program(statements)
         self.job, self.sizes, self.threads = job, job.sizes, threads
         self.sizes.learn(statements)
         self.out = Writer()
         self.scalars = Scalars(job.sizes, self._scalar_parameter)
-        budget = job.limits.shared_per_block - _SHARED_FOR_PRIMITIVES - reserved
-        self.storage = Storage(program, budget)
+        self.storage = Storage(program, job.local_shared)
         self.facts = Facts()
         self.pointers: dict[Array, str] = {}
         self.registers: dict[Stmt, tuple[str, Atom, bool]] = {}  # Name, index, and if it changes.
@@ -246,8 +248,10 @@ class Kernel:
     def finish(self, kind: str, why: str, blocks: Atom, passes: int = 1) -> KernelLaunch:
         body = "\n".join([*self.out.top, *(text for text, _ in self.out.lines)])
         declarations, shared = self._shared_declarations(re.sub("//.*", "", body))
-        if len(self._parameters) > _MOST_PARAMETERS or shared > self.job.limits.shared_per_block:
-            raise CompileError("the work needs more parameters or shared memory than a kernel has")
+        if len(self._parameters) > _MOST_PARAMETERS:
+            raise CompileError(f"a kernel can have only {_MOST_PARAMETERS} arrays and scalars")
+        if shared + _STATIC_SHARED > self.job.limits.shared_per_block:
+            raise TooMuchShared("the work needs more shared memory than a block can have")
         stand_ins = {
             array: self.job.scratch(array.name, array.dtype, blocks * count)
             for array, count in self._block_scratch
@@ -255,7 +259,8 @@ class Kernel:
         order = sorted(
             self._parameters, key=lambda p: (not isinstance(p, Array), self._position(p))
         )
-        name = f"{identifier(self.job.task.program.name).strip('_') or 'cell'}_{kind.replace(' ', '_')}"
+        stem = identifier(self.job.task.program.name).strip("_") or "cell"
+        name = f"{stem}_{kind.replace(' ', '_')}"
         parameters = ",\n".join(f"    {self._parameters[param]}" for param in order)
         opening = [
             f"// {kind.capitalize()}: {why}",

@@ -12,7 +12,7 @@ from arrkernel.cuda.kernels.surveys import Remembered, code_size, contains, has_
 from arrkernel.cuda.kernels.windows import Window, Windows, find_windows
 from arrkernel.ir import ZERO, Alloc, Const, Operator, Sweep, product
 
-MOST_STAGED_BYTES = 128  # A lane. Rows longer than this are better off with a group each.
+MOST_STAGED_BYTES = 256  # A lane. Rows longer than this are better off with a group each.
 _BLOCKED_BYTES = 64
 _MOST_ITEMS = 32
 _MOST_CHUNK_CODE = 700
@@ -69,7 +69,7 @@ def _words(nbytes: int) -> int:
     return ceiling(nbytes, 4)
 
 
-def _operator_words(operator: Operator) -> int:
+def operator_words(operator: Operator) -> int:
     return sum(_words(var.dtype.itemsize) for var in operator.left)
 
 
@@ -83,7 +83,7 @@ def words_per_item(surveys: Sequence[Survey]) -> int:
     windows = {w.array: w for s in surveys for w in s.windows.found}.values()
     widest = max(sum(_words(w.nbytes) for w in s.windows.found if w.is_loaded) for s in surveys)
     kept = sum(_words(w.nbytes) for w in windows) - (len(windows) > 1)
-    ordered = max(sum(map(_operator_words, ordered_operators(s.sweep))) for s in surveys)
+    ordered = max(sum(map(operator_words, ordered_operators(s.sweep))) for s in surveys)
     return max(widest, kept, 1) + ordered
 
 
@@ -133,7 +133,7 @@ def _blocked_width(kernel: Kernel, surveys: Sequence[Survey], group: Group, item
     if not windows or any(s.windows.strays and not contains(s.sweep, Remembered) for s in surveys):
         return 1
     operators = [operator for s in surveys for operator in ordered_operators(s.sweep)]
-    shuffling = 7 * sum(code_size(op) + _SHUFFLE_COST * _operator_words(op) for op in operators)
+    shuffling = 7 * sum(code_size(op) + _SHUFFLE_COST * operator_words(op) for op in operators)
     widest = max(w.nbytes for _, w in windows)
     spare = _SLOTS_PER_BYTE * sum(w.nbytes for _, w in windows) * max(VECTOR_BYTES // widest, 1)
     if shuffling <= spare and not contains(surveys[0].sweep, Remembered):
@@ -226,7 +226,7 @@ def planar_layout(kernel: Kernel, each: Survey, group: Group, sharers: int) -> L
     if (shared := [w for w in windows if is_by_column(sweep, w)]) and not _is_one_at_a_time(sweep):
         own = max(words_per_item([each]) - sum(_words(w.nbytes) for w in shared), 1)
         code = code_size(sweep.body) + 1
-        vectors = max(vectors, min(8, min(32 // own, _MOST_CHUNK_CODE // code) // flat.width))
+        vectors = max(vectors, min(_MOST_ITEMS // own, _MOST_CHUNK_CODE // code) // flat.width)
     down = group.size // across
     tiles = ceiling(rows, down) * ceiling(length, across)
     vectors = _floor_power(min(vectors, rows // down, tiles // sharers))

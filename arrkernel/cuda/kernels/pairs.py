@@ -114,7 +114,7 @@ def tilings(job: Job, pairs: AllPairs) -> Iterator[Tiling]:
     length = job.sizes.estimate(inner.extents[0])
     if pairs.columns:
         shapes = [(each, each, 16, depth) for each, depth in ((8, 8), (4, 16), (2, 32), (1, 32))]
-        shapes += [(8, 4, 4, 8), (4, 2, 4, 8), (2, 4, 64, 8)]
+        shapes += [(4, 2, 16, 16), (8, 4, 4, 8), (4, 2, 4, 8), (2, 4, 64, 8)]
     else:
         commutes = all(fold.operator.commutes for fold in inner.folds)
         depth = min(max(power_of_two_above(length), 32), TILE_THREADS)

@@ -163,6 +163,7 @@ def unflatten(
             step = product(extents[axis + 1 :])
             text = point + (f" / {thread.code(step).within(UNARY)}" if step != 1 else "")
             text += f" % {thread.code(extents[axis]).within(UNARY)}" if axis else ""
+            text = "0" if extents[axis] == 1 else text
             text += last_addend if axis == len(indices) - 1 else ""
             thread.out.line(f"const {thread.code.type_of(index)} {name} = {text};")
             thread.code.bind(index, name)

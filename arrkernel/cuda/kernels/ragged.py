@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from arrkernel.cuda.kernels.kernel import Job
 from arrkernel.cuda.kernels.stages import Stage, around
-from arrkernel.cuda.kernels.surveys import Remembered, contains, needed
+from arrkernel.cuda.kernels.surveys import Remembered, combinations, contains, needed
 from arrkernel.ir import (
     BOOL,
     FALSE,
@@ -106,10 +106,7 @@ class Flattening:
         self.b.span = inner.span
 
     def sweeps(self) -> list[Sweep] | None:
-        if any(
-            not self.rows.free >= part.operator.free
-            for part in (*self.inner.scans, *self.inner.folds)
-        ):
+        if any(not self.rows.free >= part.operator.free for part in combinations(self.inner)):
             return None
         self.over_rows()
         self.over_elements()
@@ -119,15 +116,27 @@ class Flattening:
         recipe = Block(needed(self.unchecked, self.segment.start.variables), (self.segment.start,))
         return inline(self.b, recipe, {self.rows.indices[0]: row})[0]
 
+    def end_of(self, row: Atom) -> Atom:
+        has_next = self.b.op("lt", row + 1, self.count)
+        arms = (lambda: [self.start_of(row + 1)]), (lambda: [self.segment.total])
+        return self.b.branch(has_next, *arms)[0]
+
+    def name_rows(self, **variables: Var) -> None:
+        """Name a search's variables, none of which passes twice the number of rows."""
+        for name, var in variables.items():
+            var.name = name
+            self.job.sizes.limit(var, 2 * self.count)
+
     def bisect(self, element: Atom, low: Atom, high: Atom) -> Atom:
         """The last row from `low` and before `high` that starts at or before an element."""
         b = self.b
 
         def halve(_: Var, goes_on: Var, low: Var, high: Var) -> Sequence[Atom]:
-            middle = b.op("shr", low + high, 1)
+            middle = b.op("quot", low + high, 2)
             is_before = b.op("le", self.start_of(middle), element)
             new_low, new_high = b.select(is_before, middle, low), b.select(is_before, high, middle)
-            goes_on.name, low.name, high.name = "searching", "low", "high"
+            goes_on.name = "searching"
+            self.name_rows(low=low, high=high)
             return b.op("lt", new_low + 1, new_high), new_low, new_high
 
         return b.loop(
@@ -144,7 +153,8 @@ class Flattening:
                 b.select(is_before, low + step, low),
                 b.select(is_before, 2 * step, step),
             )
-            goes_on.name, low.name, step.name = "galloping", "low", "step"
+            goes_on.name = "galloping"
+            self.name_rows(low=low, step=step)
             return (
                 b.op("and", is_before, b.op("lt", new_low + new_step, self.count)),
                 new_low,
@@ -178,28 +188,33 @@ class Flattening:
 
     def locate(self, element: Var) -> tuple[Var, ...]:
         """An element's row, and where that starts and ends."""
-        b, sizes = self.b, self.job.sizes
+        b, sizes, total = self.b, self.job.sizes, self.segment.total
         results = Var("row"), Var("row_start"), Var("row_end")
         previous = tuple(var.fresh() for var in results)
-        for var, extent in zip(results, (self.count, self.segment.total, self.segment.total)):
+        for var, extent in zip(results + previous, 2 * (self.count, total, total)):
             sizes.limit(var, extent)
 
         def search() -> Sequence[Atom]:
             mark = b.load(self.landmarks, [b.op("quot", element, _LANDMARK_SPACING)])
+            assert isinstance(mark, Var)
+            self.name_rows(mark=mark)
             row = self.gallop(element, b.op("max", previous[0] + 1, mark))
-            has_next = b.op("lt", row + 1, self.count)
-            (end,) = b.branch(
-                has_next, lambda: [self.start_of(row + 1)], lambda: [self.segment.total]
-            )
-            return row, self.start_of(row), end
+            return row, self.start_of(row), self.end_of(row)
+
+        def advance() -> Sequence[Atom]:
+            """Mostly, the element is the first of the very next row."""
+            following = previous[0] + 1
+            is_adjacent = b.op("eq", element, previous[2])
+            (end,) = b.branch(is_adjacent, lambda: [self.end_of(following)], lambda: [ZERO])
+            return b.branch(b.op("lt", element, end), lambda: (following, element, end), search)
 
         initial = Const(-1), ZERO, ZERO
-        b.emit(Remembered(results, previous, initial, element, b.block(search), span=b.span))
+        b.emit(Remembered(results, previous, initial, element, b.block(advance), span=b.span))
         return results
 
     def over_elements(self) -> None:
         b, inner = self.b, self.inner
-        operators = {part: _segmented(b, part.operator) for part in (*inner.scans, *inner.folds)}
+        operators = {part: _segmented(b, part.operator) for part in combinations(inner)}
         with b.sweep([self.segment.total]) as sweep:
             (element,) = sweep.indices
             element.name = "element"

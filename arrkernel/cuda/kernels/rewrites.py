@@ -11,6 +11,7 @@ from arrkernel.cuda.kernels.surveys import (
     accesses,
     arrays_of,
     bound_inside,
+    combinations,
     edited,
     placed,
     repeats,
@@ -64,7 +65,7 @@ def fills_as_sweeps(statements: Sequence[Stmt]) -> tuple[Stmt, ...]:
 
 
 def counts_fit(job: Job, updates: Sequence[tuple[Accumulate, Sequence[Stmt]]]) -> bool:
-    """Whether accumulations, each inside the given statements, only count, and to less than 2**31."""
+    """Whether accumulations, each with the statements around it, only count, and within int32."""
     times = [[repeats(outer) for outer in around] for _, around in updates]
     if any(None in each for each in times):
         return False
@@ -119,7 +120,7 @@ class _Sequential(Rewriter):
     def __init__(self, target: Sweep) -> None:
         super().__init__()
         self.target = target
-        self.parts = (*target.scans, *target.folds)
+        self.parts = combinations(target)
         self.totals: dict[Any, Sequence[Atom]] = {}
         self.b.span = target.span
 

@@ -18,9 +18,11 @@ from arrkernel.ir import (
     Atom,
     Builder,
     Const,
+    Fold,
     Load,
     Loop,
     Op,
+    Scan,
     Stmt,
     Store,
     Sweep,
@@ -31,10 +33,12 @@ from arrkernel.ir import (
 )
 
 # Leaves room to step past the end of an index space by a whole grid.
-_NARROW_LIMIT = 2**31 - 2**26
+LONGEST_STEP = 2**26
+_NARROW_LIMIT = 2**31 - LONGEST_STEP
 _SIZE_CLASS_BITS = 4
 _SMALLEST_SIZE_CLASS = 256
 _SMALLEST_CAPACITY = 16
+_FINE_CAPACITIES = 1024  # Above this, there is one between each two powers of two.
 _UNKNOWN_EXTENT = 64
 
 
@@ -93,7 +97,8 @@ class Sizes:
             self._note([sweep.segment.total])
             self._limits[sweep.indices[0]] = sweep.segment.total
             self._ragged[sweep.extents[0]] = sweep.segment.total
-        for part in (*sweep.scans, *sweep.folds):
+        parts: list[Scan | Fold] = [*sweep.scans, *sweep.folds]
+        for part in parts:
             if self.counts(part.operator.primitive, part.values[0]):
                 self._limits[part.results[0]] = product(sweep.extents)
                 self.counters.add(part.results[0])
@@ -187,6 +192,8 @@ class Sizes:
         if isinstance(bound, Const):
             return max(bound.value, 0) if bound.value <= most else None
         rounded = max(power_of_two_above(self.value(bound)), _SMALLEST_CAPACITY)
+        if rounded > _FINE_CAPACITIES and 4 * self.value(bound) <= 3 * rounded:
+            rounded = 3 * rounded // 4
         rounded = min(rounded, bound.interval[1])
         if rounded > most:
             return None

@@ -10,7 +10,7 @@ from arrkernel.ir import Aliases, Block, Load, Op, Stmt, Store, Sweep, Var, effe
 
 @dataclass(frozen=True)
 class Stage:
-    """Every thread runs the prologue, the grid shares the sweep, and one block runs the epilogue."""
+    """Every thread runs the prologue, the grid shares the sweep, one block runs the epilogue."""
 
     prologue: tuple[Stmt, ...]
     sweep: Sweep
@@ -20,12 +20,12 @@ class Stage:
     def statements(self) -> tuple[Stmt, ...]:
         return *self.prologue, self.sweep, *self.epilogue
 
-    def in_steps(self, sweeps: Sequence[Sweep], finishes: bool = True) -> list["Stage"]:
+    def in_steps(self, sweeps: Sequence[Sweep]) -> list["Stage"]:
         """A stage for each of the sweeps that replace this one's. The first makes the prologue's
         checks, and the last runs the epilogue."""
-        stages = []
+        stages: list[Stage] = []
         for sweep in sweeps:
-            epilogue = self.epilogue if sweep is sweeps[-1] and finishes else ()
+            epilogue = self.epilogue if sweep is sweeps[-1] else ()
             wanted = Block((sweep, *epilogue)).free
             prologue = needed(self.prologue, wanted) if stages else self.prologue
             stages.append(Stage(prologue, sweep, epilogue))

@@ -8,6 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import zip_longest
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from arrkernel.cuda.kernels.groups import THREAD, VECTOR_BYTES, Group
 from arrkernel.cuda.kernels.kernel import Kernel
 from arrkernel.cuda.kernels.scalars import PRIMARY, UNARY, Code, Combiner, c_type
 from arrkernel.cuda.kernels.sizes import ceiling, power_of_two_above
-from arrkernel.cuda.kernels.surveys import Remembered, is_unrolled, running_time
+from arrkernel.cuda.kernels.surveys import Remembered, combinations, is_unrolled, running_time
 from arrkernel.errors import CompileError
 from arrkernel.ir import (
     FLOAT32,
@@ -45,6 +46,14 @@ from arrkernel.ir import (
     product,
 )
 
+_TOTAL_NAMES: dict[str | None, str] = {
+    "add": "sum",
+    "mul": "product",
+    "min": "least",
+    "max": "greatest",
+    "and": "all",
+    "or": "any",
+}
 _LONGEST_INLINED = 56
 _MOST_PRIVATE_BYTES = 1024
 _MOST_SPECULATIVE_BYTES = 2**28  # Of a block's scratch, for arrays that may be far smaller.
@@ -142,7 +151,8 @@ class ThreadCode:
     def declare(self, binders: Sequence[Binder], initial: Sequence[Value] = ()) -> list[str]:
         """Variables that `assign` can change. The caller binds them."""
         names = [self.out.name(binder.name or "state") for binder in binders]
-        for binder, name, value in zip(binders, names, initial or [None] * len(names)):
+        for binder, name, value in zip_longest(binders, names, initial):
+            assert binder is not None
             given = "{}" if value is None else self._converted(value)
             self.out.statement(f"{self.type_of(binder)} {name} = {given};")
         return names
@@ -301,7 +311,7 @@ class ThreadCode:
         self.out.statement(f"{total} = {text};")
 
     def start_total(self, part: Scan | Fold, combiner: Combiner) -> str:
-        hint = part.results[0].name or {"add": "sum"}.get(part.operator.primitive or "", "total")
+        hint = part.results[0].name or _TOTAL_NAMES.get(part.operator.primitive, "total")
         name = self.out.name(hint)
         self.out.line(f"{combiner.ctype} {name} = {combiner.neutral};")
         return name
@@ -323,7 +333,7 @@ class ThreadCode:
     def sweep(self, s: Sweep) -> None:
         stops = self.kernel.stops
         points = product(s.extents)
-        for part in (*s.scans, *s.folds):
+        for part in combinations(s):
             combiner = self.combiner(part.operator, part.results[0])
             is_sum = part.operator.primitive == "add" and part.results[0].dtype == FLOAT32
             if is_sum and self.kernel.sizes.estimate(points) > _LONGEST_FLOAT32_SUM:
@@ -344,7 +354,7 @@ class ThreadCode:
                 self.combine_into(total, combiner, fold.values)
         for fold in s.folds:
             self.bind_total(fold, *self._totals[fold])
-        if any(not part.operator.primitive for part in (*s.scans, *s.folds)):
+        if any(not part.operator.primitive for part in combinations(s)):
             self.after_stops(stops)
 
     def loop(self, s: Loop) -> None:

@@ -14,6 +14,7 @@ from arrkernel.ir import (
     Binder,
     Block,
     Const,
+    Fold,
     If,
     Load,
     Loop,
@@ -54,6 +55,10 @@ class Remembered(Stmt):
 
 def contains(node: Node, *kinds: type) -> bool:
     return any(isinstance(statement, kinds) for statement in walk(node))
+
+
+def combinations(sweep: Sweep) -> tuple[Scan | Fold, ...]:
+    return *sweep.scans, *sweep.folds
 
 
 def arrays_of(access: Access) -> tuple[Array, ...]:

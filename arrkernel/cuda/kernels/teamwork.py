@@ -50,6 +50,8 @@ from arrkernel.ir import (
     walk,
 )
 
+Totals = dict[Fold, tuple[Combiner, str]]  # The variable that holds each.
+
 _AXES: list[Var] = [Var("axis") for _ in range(64)]
 
 
@@ -59,7 +61,7 @@ def _anonymous(sweep: Sweep, offset: Atom) -> Atom:
 
 
 class GroupCode(ThreadCode):
-    """`idle` is the flag of a group whose column is past the last, which must still keep in step."""
+    """`idle` is the flag of a group whose column is past the last. It must still keep in step."""
 
     def __init__(self, kernel: Kernel, group: Group, escape: str) -> None:
         super().__init__(kernel, escape)
@@ -72,8 +74,11 @@ class GroupCode(ThreadCode):
         self._in_registers: dict[Array, int] = {}  # With how many elements each thread has.
         self._held: dict[Hashable, tuple[Array, str]] = {}  # Windows that registers still hold.
 
-    def run(self, statements: Sequence[Stmt], keep: Iterable[Value] = ()) -> None:
-        """Emit the group's statements, after laying out their sweeps to suit each other."""
+    def run(
+        self, statements: Sequence[Stmt], keep: Iterable[Value] = (), inlines: bool = True
+    ) -> None:
+        """Emit the group's statements, after laying out their sweeps to suit each other.
+        `keep` is used later: once each if `inlines`, and else any number of times."""
         alike: dict[tuple[Atom, ...], list[Survey]] = {}
         for sweep in own_sweeps(statements):
             if group_within(self.kernel.job, sweep, self.group) == THREAD:
@@ -84,7 +89,7 @@ class GroupCode(ThreadCode):
                 self._whole.update((each.sweep, layout) for each in surveys)
         keep = list(keep)
         self._find_register_arrays(Block(tuple(statements)), keep)
-        self.block(statements, keep)
+        self.block(statements, keep if inlines else keep + keep)
 
     def _find_register_arrays(self, block: Block, keep: list[Value]) -> None:
         """Those of which every access is to the same window of sweeps that one chunk covers."""
@@ -258,7 +263,7 @@ class GroupCode(ThreadCode):
             touch for touch in touches if not self.kernel.storage.origins.of(touch.array) <= own
         )
 
-    def _spread(self, s: Sweep) -> dict[Fold, tuple[Combiner, str]]:
+    def _spread(self, s: Sweep) -> Totals:
         each = self._surveys[s]
         layout = self._whole.get(s) or layouts.chunked_layout(self.kernel, each, self.group)
         keys = {window: self._key(s, window) for window in each.windows.found if layout.is_whole}
@@ -273,7 +278,9 @@ class GroupCode(ThreadCode):
             spread.chunk()
         else:
             start, end = self.out.name("start"), self.code(product(s.extents)).text
-            with self.out.loop(spread.places.index_type, start, "0", end, str(layout.chunk)):
+            with self.out.loop(
+                spread.places.index_type, start, "0", end, str(layout.chunk), "unroll 1"
+            ):
                 spread.chunk(start)
         spread.close()
         if any(fold.operator.commutes for fold in s.folds):
@@ -286,7 +293,8 @@ class GroupCode(ThreadCode):
         return {fold: (spread.combiners[fold], spread.totals[fold]) for fold in s.folds}
 
     def _spread_touches(self, spread: Spread) -> Iterator[Touch]:
-        sweep, housed = spread.sweep, set()
+        sweep = spread.sweep
+        housed: set[Stmt] = set()
         for window in self._surveys[sweep].windows.found:
             way = spread.routes.get(window)
             housed.update(use.access for use in window.places)
@@ -304,9 +312,7 @@ class GroupCode(ThreadCode):
             for touch in _touches(access, None)
         )
 
-    def deal(
-        self, s: Sweep, inner: Group, rank: str, count: str
-    ) -> dict[Fold, tuple[Combiner, str]]:
+    def deal(self, s: Sweep, inner: Group, rank: str, count: str) -> Totals:
         """Give each point of a sweep to a smaller group. This one is number `rank` of `count`
         teams. Afterwards, all of this group's threads have the totals of the points that it had."""
         totals = self.start_totals(s)
@@ -333,11 +339,11 @@ class GroupCode(ThreadCode):
         self.reduce_totals(totals)
         return totals
 
-    def start_totals(self, s: Sweep) -> dict[Fold, tuple[Combiner, str]]:
+    def start_totals(self, s: Sweep) -> Totals:
         combiners = {fold: self.combiner(fold.operator, fold.results[0]) for fold in s.folds}
         return {fold: (each, self.start_total(fold, each)) for fold, each in combiners.items()}
 
-    def reduce_totals(self, totals: dict[Fold, tuple[Combiner, str]]) -> None:
+    def reduce_totals(self, totals: Totals) -> None:
         for combiner, total in totals.values():
             self.kernel.exchanges(self.group, combiner.nbytes)
             self.out.statement(f"{total} = reduce({self.name}, {total}, {combiner.function});")
@@ -345,7 +351,7 @@ class GroupCode(ThreadCode):
     def neighbours(
         self, rank: str, count: str, end: str, ctype: str, unit: int = 1
     ) -> tuple[str, str]:
-        """The start and end of the `rank`th of `count` ranges of whole units that cover `0 .. end`."""
+        """The bounds of the `rank`th of `count` ranges of whole units that cover `0 .. end`."""
         name = self.out.name("own")
         self.out.line(f"const auto {name} = share_of<{ctype}>({end}, {rank}, {count}, {unit});")
         return f"{name}.start", f"{name}.end"

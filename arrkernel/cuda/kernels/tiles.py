@@ -156,7 +156,8 @@ class Tiles:
         )
 
     def _index(self, index: Var, text: str, extent: Atom | None) -> None:
-        name, ctype = self.out.index_name(index.name), self.code.type_of(index)
+        hints = {axis.side.index: letter for axis, letter in zip(self.axes, "ij")}
+        name, ctype = self.out.name(index.name or hints.get(index, "k")), self.code.type_of(index)
         if extent is not None:
             text = f"minimum<{ctype}>({text}, {self.code(extent - 1)})"
         self.out.line(f"const {ctype} {name} = {text};")
@@ -173,7 +174,7 @@ class Tiles:
         fetch, start = out.name("fetch"), out.name("start")
         with out.scope(f"const auto {fetch} = [&]({ctype} {start})", "};"):
             self._each_element(start)
-        out.line(f"if ({end} > 0) {fetch}(0);")
+        out.line(f"if ({end} > 0) " * (extent.interval[0] <= 0) + f"{fetch}(0);")
         with out.loop(ctype, start, "0", end.text, str(self.depth)):
             self._each_element(None)
             out.line(f"{self.block.name}.sync();")
@@ -216,7 +217,7 @@ class Tiles:
         return ceiling(self.depth * (axis.size if axis else 1), TILE_THREADS)
 
     def _each_element(self, start: str | None) -> None:
-        """Fetch the slices at `start` into registers, or with no `start` put them in shared memory."""
+        """Fetch the slices at `start` into registers, or with none, put those in shared memory."""
         out, (index,), (extent,) = self.out, self.inner.indices, self.inner.extents
         alike: dict[tuple[_Axis | None, bool], list[Load]] = {}
         for load, (axis, _, _) in self.slices.items():

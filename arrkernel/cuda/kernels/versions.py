@@ -12,7 +12,7 @@ from functools import lru_cache
 
 from arrkernel.cuda.kernels.groups import SECTOR_BYTES, THREAD, VECTOR_BYTES, WARP, Group
 from arrkernel.cuda.kernels.kernel import Job
-from arrkernel.cuda.kernels.layouts import MOST_STAGED_BYTES, ordered_operators
+from arrkernel.cuda.kernels.layouts import MOST_STAGED_BYTES, operator_words, ordered_operators
 from arrkernel.cuda.kernels.pairs import (
     TILE_THREADS,
     AllPairs,
@@ -28,6 +28,7 @@ from arrkernel.cuda.kernels.surveys import (
     arrays_of,
     bound_inside,
     code_size,
+    combinations,
     contains,
     is_unrolled,
     likely_repeats,
@@ -148,7 +149,7 @@ class Nest:
                 if not across and variables & self._inside - {*inner.indices, *self.sweep.indices}:
                     across = points * along  # Each row starts at a place of its own.
                 streams.add(_Stream(array, along, across, not isinstance(access, Load)))
-        operators = [part.operator for part in (*inner.scans, *inner.folds)]
+        operators = [part.operator for part in combinations(inner)]
         joining = sum(code_size(op) + _SHUFFLE_COST * len(op.left) for op in operators)
         cost = running_time(inner, sizes) // max(points, 1) + 1
         is_ordered = bool(ordered_operators(inner))
@@ -180,7 +181,7 @@ class Nest:
         written = Aliases(self.job.program([self.sweep])).closure(effects(inner).writes)
         later = sum(likely_repeats(s, self.job.sizes) for s in own_sweeps(row.epilogue))
         is_repeatable = not (effects(before).writes or effects(before).reads & written)
-        return is_repeatable and not contains(before, Alloc, Sweep) and later <= 4096
+        return is_repeatable and not contains(before, Alloc, Sweep, Loop) and later <= 4096
 
     def strides(self) -> list[int]:
         """The numbers of neighbouring columns that it may pay to work on side by side."""
@@ -240,6 +241,9 @@ class Nest:
             rounds = stripes * math.log2(group.lanes) + (group.warps > 1) * (
                 4 + math.log2(group.warps)
             )
+            rounds *= (
+                1.5 if group.threads < WARP else 1
+            )  # A partial mask needs a test for convergence.
             instructions += phase.times * (items * phase.cost + rounds * phase.joining)
             is_read = any(not stream.is_write for stream in fresh)
             waiting += (
@@ -327,11 +331,16 @@ def candidates(job: Job, sweep: Sweep) -> dict[Version, float]:
     if not _has_inner_work(sweep):
         return {Version(THREAD): 0}
     nest, limits = Nest(job, sweep), job.limits
-    versions = [Version(group) for group in nest.groups(limits.threads_per_block)]
+    # The larger a block, the fewer registers for a thread, and the more values for warps to pass.
+    parts = [part for s in own_sweeps(sweep.body.body) for part in combinations(s)]
+    words = max((operator_words(part.operator) for part in parts), default=1)
+    most_threads = 1024 if words <= 4 else 512 if words <= 8 else 256
+    versions = [Version(group) for group in nest.groups(most_threads)]
     if nest.can_split():
         versions += [Version(Group(256), is_split=True)]
         versions += [
-            Version(Group(512 // stride, stride), is_split=True) for stride in nest.strides()
+            Version(Group(min(most_threads, 512) // stride, stride), is_split=True)
+            for stride in nest.strides()
         ]
     resident = int(limits.threads_per_multiprocessor * _RESIDENT_SHARE)
     times = {version: nest.time(version, limits.multiprocessors, resident) for version in versions}
