@@ -56,20 +56,21 @@ def read_only(array: Any) -> Any:
     return array.viewed_as(layout) if type(array) is DeviceArray else layout
 
 
-def identify(array: Any, known: list[Any]) -> Any:
-    """The known object with this very memory and layout. If there is none, this one is new."""
-    for other in known:
-        if (
-            other.shape == array.shape
-            and other.dtype == array.dtype
-            and _is_laid_alike(array, other)
-        ):
-            return other
-    known.append(array)
+def identify(array: Any, identity: int, known: list[tuple[Any, int, Any]]) -> Any:
+    """The known object with this identity, memory and layout. If there is none, this is new.
+
+    `known` has arrays, their identities and the user's objects, which may be another library's.
+    """
+    for other, its_identity, original in known:
+        if identity == its_identity and _is_laid_alike(array, other):
+            return original
+    known.append((array, identity, array))
     return array
 
 
 def _is_laid_alike(array: Any, other: Any) -> bool:
+    if (array.shape, array.dtype) != (other.shape, other.dtype):
+        return False
     axes = zip(array.shape, array.strides, other.strides)
     if any(size > 1 and stride != other_stride for size, stride, other_stride in axes):
         return False

@@ -22,7 +22,15 @@ from arrkernel.frontend.interface import UNBOUND, Unsupported
 from arrkernel.frontend.names import usage_of_block, walk_scope
 from arrkernel.frontend.source import FunctionNode, definition_of, is_installed
 from arrkernel.frontend.state import FINISHED, RESULT, Frame, Live
-from arrkernel.frontend.values import Choice, Closure, Items, Parent, Partial, assemble
+from arrkernel.frontend.values import (
+    Choice,
+    Closure,
+    Items,
+    Parent,
+    Partial,
+    assemble,
+    is_primitive,
+)
 from arrkernel.library import Either, Method, WouldRaise
 from arrkernel.library.mapping import vectorized
 
@@ -54,6 +62,8 @@ def call(ev: Evaluator, function: Any, args: Sequence[Any], kwargs: Keywords) ->
     own = next((rule for known, rule in _BUILTINS if known is function), None)
     if own:
         return distribute(ev, args, lambda *given: _call_checked(own, [ev, *given], kwargs))
+    if is_primitive(function):
+        return function.__arrkernel_compiled__(ev, *args, **kwargs)
     if isinstance(function, Method) or library.knows(function):
         args = [iteration.unpack(ev, x) if isinstance(x, Items) else x for x in args]
         return ev.apply(function, args, kwargs)

@@ -7,7 +7,7 @@ is in `statements` and `expressions`, and that of operations on numbers and arra
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -54,9 +54,11 @@ class Evaluator(library.Context):
         self.is_past_limit = False  # If so, no other way of compiling the code is tried.
         self.differentiated = False
         self.failed_unrollings = 0
-        self.joined: set[Tensor] = set()  # Arrays whose identity only a run can tell.
+        self.joined: dict[Tensor, Atom] = {}  # Arrays that joins made, and their `identity`.
+        self.apart: list[tuple[frozenset[ir.Array], CompileError]] = []  # Pairs not to overlap.
+        self._identities: dict[Tensor, int] = {}
         self.pointers: dict[Hashable, Tensor] = {}  # The tensor for each array that a join made.
-        self.widened: dict[Either, Any] = {}  # See `templates.Numbers`.
+        self.widened: dict[Either, Any] = {}  # See `widening`.
         self.sources: dict[Any, Sequence[Any]] = {}  # What a joined scalar may have been.
         self.counters: set[ir.Var] = set()  # Carried ints that move by small steps.
         self.loop_findings: dict[Hashable, Any] = {}
@@ -155,6 +157,11 @@ class Evaluator(library.Context):
     def is_fixed(self, atom: Atom) -> bool:
         return self.inputs.is_fixed(atom)
 
+    def require_apart(self, written: ir.Array, others: Iterable[ir.Array], reason: str) -> None:
+        """Refuse the region, in the end, if these parameters turn out to overlap."""
+        error = CompileError(reason, self.b.span)
+        self.apart += [(frozenset([written, other]), error) for other in others]
+
     def settled(self, condition: Atom) -> bool | None:
         return self.inputs.settle(condition)
 
@@ -252,6 +259,15 @@ class Evaluator(library.Context):
                 raise CompileError(f"{name} is shared with a function defined earlier")
         code = f"{function.variable}.__closure__[{position}]"
         return self.inputs.load(function.value.__closure__[position], code, name)
+
+    def identity(self, tensor: Tensor) -> Atom:
+        """Tells apart array objects of one address and layout, like `x` and `x[:]`."""
+        if tensor in self.joined:
+            return self.joined[tensor]
+        is_new = tensor is tensor.buffer.owner and tensor.buffer.origin != "param"
+        if is_new and tensor.size != 0:  # Its address is enough.
+            return ir.ZERO
+        return ir.Const(self._identities.setdefault(tensor, len(self._identities) + 1))
 
     # Jumps
 

@@ -10,12 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from arrkernel import ir, library
 from arrkernel.errors import CompileError
-from arrkernel.frontend import comprehensions, iteration, limits, objects
+from arrkernel.frontend import comprehensions, iteration, limits, objects, widening
 from arrkernel.frontend.advice import Opaque
 from arrkernel.frontend.branches import branch, distribute
 from arrkernel.frontend.source import FunctionNode
 from arrkernel.frontend.state import Live
-from arrkernel.frontend.templates import convert
 from arrkernel.frontend.values import Closure
 from arrkernel.ir import FALSE, Atom, Const
 from arrkernel.library import Either, Scalar, Tensor, WouldRaise
@@ -168,7 +167,7 @@ def combine(ev: Evaluator, op: ast.AST, left: Any, right: Any, in_place: bool = 
             return found
     if in_place and isinstance(left, Live):
         raise objects.refusal(left, "updating")
-    return ev.apply(function, _widen(ev, function, [left, right]))
+    return widening.apply(ev, function, [left, right])
 
 
 def _combine_sequences(ev: Evaluator, op: ast.AST, left: Any, right: Any, in_place: bool) -> Any:
@@ -187,34 +186,6 @@ def _combine_sequences(ev: Evaluator, op: ast.AST, left: Any, right: Any, in_pla
                 raise CompileError(f"there are over {limits.ITEMS} items here; use an array")
             return ev.own(sequence * times)
     return None
-
-
-def _widen(ev: Evaluator, function: Callable[..., Any], operands: list[Any]) -> list[Any]:
-    """Swap a number of uncertain type for its widest form, where no type changes the result."""
-    for side, value in enumerate(operands):
-        wide = ev.widened.get(value) if isinstance(value, Either) else None
-        if wide is None or not library.is_number(operands[1 - side]):
-            continue
-        kind = library.type_of(wide)
-
-        def outcome(number: Any, side: int = side) -> Any:
-            trial = [number if k == side else other for k, other in enumerate(operands)]
-            result = library.call(ev, function, trial)
-            is_plain = library.is_number(result) and not isinstance(result, Either)
-            return (library.type_of(result), library.parts_of(ev, result)) if is_plain else object()
-
-        try:
-            with ev.b.scope() as statements:
-                dtype = library.NUMBERS[kind]
-                agrees = all(
-                    outcome(number) == outcome(library.scalar(kind, convert(ev, number, dtype)))
-                    for _, number in value.choices
-                )
-        except CompileError:
-            continue
-        if agrees and not any(isinstance(statement, ir.Check) for statement in statements):
-            operands[side] = wide
-    return operands
 
 
 def _compare(ev: Evaluator, left: Any, ops: Sequence[ast.cmpop], nodes: Sequence[ast.expr]) -> Any:
@@ -249,7 +220,7 @@ def _is_same(ev: Evaluator, left: Any, right: Any) -> Any:
     kinds = objects.type_of(left), objects.type_of(right)
     if kinds[0] is not kinds[1] and Either not in kinds:
         return False
-    if isinstance(left, (Tensor, Live)) and ev.joined.isdisjoint([left, right]):
+    if isinstance(left, (Tensor, Live)) and ev.joined.keys().isdisjoint([left, right]):
         variables = [*map(ev.inputs.variable_of, (left, right))]
         if all(variables):
             ev.guards.require(" is not ".join(map(str, variables)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,7 @@ from arrkernel.frontend import arrays
 from arrkernel.frontend.interface import UNBOUND
 from arrkernel.frontend.state import ORIGINAL, Live, Place
 from arrkernel.frontend.templates import choices_of
-from arrkernel.frontend.values import Choice, Lost, Partial
+from arrkernel.frontend.values import Choice, Lost, Partial, is_primitive
 from arrkernel.ir import Atom
 from arrkernel.library import Either, Method, Range, Scalar, Tensor
 
@@ -38,7 +39,9 @@ class Outputs:
             return set()
         unsure = ir.Aliases(body).closure(tensor.buffer.array for tensor in self.ev.joined)
         inputs = [
-            x.variable for x in self.ev.inputs.layouts.inputs if x.tensor.buffer.array in unsure
+            f"({x.variable}, {self.ev.identity(x.tensor)}, {self.code(x.tensor)})"
+            for x in self.ev.inputs.layouts.inputs
+            if x.tensor.buffer.array in unsure
         ]
         self._preamble.append(f"known = [{', '.join(inputs)}]")
         return unsure
@@ -89,6 +92,10 @@ class Outputs:
                 return f"range({', '.join(map(self._int, (value.start, value.stop, value.step)))})"
             case Method() if hasattr(library.type_of(value.receiver), value.name):
                 return f"{self.code(value.receiver)}.{value.name}"
+            case Partial() if is_primitive(value.function):
+                given = [*map(self.code, (value.function, *value.args))]
+                given += [f"**{self.code(dict(value.kwargs))}"] if value.kwargs else []
+                return self._call(functools.partial, *given)
             case Lost():
                 raise CompileError(f"{value.what} is kept after the loop or branch that made it")
             case Partial() | library.Symbolic():
@@ -142,11 +149,9 @@ class Outputs:
                 "{" + ", ".join(f"{self.code(k)}: {self.code(v)}" for k, v in value.items()) + "}"
             )
         code = self._whole(value) if value is value.buffer.owner else self._view(value)
-        return (
-            self._call(arrays.identify, code, "known")
-            if value.buffer.array in self._unsure
-            else code
-        )
+        if value.buffer.array not in self._unsure:
+            return code
+        return self._call(arrays.identify, code, self._int(self.ev.identity(value)), "known")
 
     def _whole(self, tensor: Tensor) -> str:
         buffer = tensor.buffer

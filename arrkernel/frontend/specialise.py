@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from arrkernel import ir
+from arrkernel import ir, library
 from arrkernel.errors import CompileError
 from arrkernel.frontend.branches import branch
 from arrkernel.frontend.evaluator import Evaluator
@@ -60,22 +60,29 @@ def specialise_call(
     borrow: Borrow | None = None,
 ) -> Specialisation:
     """Compile a whole call. `entry(function, args, kwargs)` returns its result."""
-    name = getattr(function, "__name__", "call")
-    name = name if name.isidentifier() else "function"
+    name, labels = _names(function, args)
     with _evaluation(["function", "args", "kwargs"], history, borrow) as ev:
         ev.frame = Frame((), Live({}, "", ""), "", ())
         callee = ev.inputs.load(function, "function", name)
         variables = ev.guards.unpack("args", len(args))
-        labels = _parameter_names(function, len(args))
         positional = [*map(ev.inputs.load, args, variables, labels)]
         result = ev.invoke(callee, positional, ev.inputs.keywords(kwargs, "kwargs", ""))
         return _finish(ev, name, None, lambda outputs: outputs.code(narrow(ev, result)))
 
 
-def _parameter_names(function: Any, count: int) -> list[str]:
-    code = getattr(getattr(function, "__ark_function__", function), "__code__", None)
-    names = code.co_varnames[hasattr(function, "__self__") : code.co_argcount] if code else ()
-    return [names[k] if k < len(names) else f"argument{k}" for k in range(count)]
+def _names(function: Any, args: Sequence[Any]) -> tuple[str, list[str]]:
+    """For the program and its arguments. Where a function is passed first, as to a combinator or
+    a gradient, the last arguments are that function's."""
+    passed = args[0] if args and hasattr(args[0], "__code__") else None
+    function = passed if passed and library.knows(function) else function
+    function = getattr(function, "__ark_function__", function)
+    code = getattr(function, "__code__", None)
+    names = list(code.co_varnames[hasattr(function, "__self__") : code.co_argcount]) if code else []
+    labels = [f"argument{number}" for number in range(len(args))]
+    start = max(len(args) - len(names), 1) if function is passed else 0
+    labels[start : start + len(names)] = names
+    name = getattr(function, "__name__", "")
+    return name if name.isidentifier() else "function", labels[: len(args)]
 
 
 @contextmanager
@@ -120,6 +127,9 @@ def _finish(
     written = ir.written_params(program)
     with _blaming(ev, None, region):
         program = replace(program, overlaps=layouts.guard_overlaps(program, written))
+        for pair, error in ev.apart:
+            if pair in program.overlaps:
+                raise error
     layouts.guard_flags(written)
     source = ev.guards.source(outputs.lines(list(parameters.values()), ending))
     on_device = any(type(each.value) is DeviceArray for each in layouts.inputs)

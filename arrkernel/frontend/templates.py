@@ -78,8 +78,7 @@ class Same(Template):
 class Numbers(Template):
     """Numbers of these types, narrowest first. Types of one dtype share their slots.
 
-    The widest dtype's slots always hold the number, converted if need be. `Evaluator.widened` keeps
-    that conversion, so that `total = 0` and then `total += x[i]` is a plain sum of `x`'s dtype.
+    The widest dtype's slots always hold the number, converted if need be: see `widening`.
     """
 
     types: tuple[type, ...]
@@ -96,22 +95,25 @@ class Numbers(Template):
         choices = value.choices if isinstance(value, Either) else [(TRUE, value)]
         conditions = {library.type_of(number): condition for condition, number in choices}
         slots: list[Slot] = [conditions.get(kind, FALSE) for kind in self.types[:-1]]
-        widest = library.NUMBERS[self.types[-1]]
-        for dtype in self.dtypes:
-            wide = ev.widened.get(value) if isinstance(value, Either) else None
-            if wide is not None and _dtype_of(wide) == dtype == widest:
-                slots += library.parts_of(ev, wide)
-                continue
-            options = [
-                (condition, convert(ev, number, dtype))
-                for condition, number in choices
-                if dtype in (widest, _dtype_of(number))
-            ]
-            parts: Sequence[Any] = options.pop()[1] if options else _holes_of(dtype)
-            for condition, others in options:
-                parts = [ev.b.select(condition, *pair) for pair in zip(others, parts)]
-            slots += parts
-        return slots
+        return slots + [part for dtype in self.dtypes for part in self.parts(ev, value, dtype)]
+
+    def parts(self, ev: Evaluator, value: Any, dtype: np.dtype) -> Sequence[Any]:
+        """What the slots of one dtype hold."""
+        is_widest = dtype == library.NUMBERS[self.types[-1]]
+        wide = ev.widened.get(value) if isinstance(value, Either) else None
+        if is_widest and wide is not None and _dtype_of(wide) == dtype:
+            return library.parts_of(ev, wide)
+        options = [
+            (condition, convert(ev, number, dtype))
+            for condition, number in (
+                value.choices if isinstance(value, Either) else [(TRUE, value)]
+            )
+            if is_widest or dtype == _dtype_of(number)
+        ]
+        parts: Sequence[Any] = options.pop()[1] if options else _holes_of(dtype)
+        for condition, others in options:
+            parts = [ev.b.select(condition, *pair) for pair in zip(others, parts)]
+        return parts
 
     def build(self, ev: Evaluator, slots: Iterator[Any]) -> Any:
         conditions = _conditions(ev, slots, len(self.types))
@@ -132,16 +134,19 @@ class Pointer(Template):
     writeable: bool
 
     def holes(self) -> list[Slot]:
-        return [Hole(library.real_dtype(self.dtype), self.ndim + (self.dtype.kind == "c"))]
+        return [
+            Hole(library.real_dtype(self.dtype), self.ndim + (self.dtype.kind == "c")),
+            Hole(ir.INT64),
+        ]
 
     def _flatten(self, ev: Evaluator, value: Tensor) -> list[Slot]:
-        return [value.to_ir(ev.b)]
+        return [value.to_ir(ev.b), ev.identity(value)]
 
     def build(self, ev: Evaluator, slots: Iterator[Any]) -> Any:
-        key = next(slots), self.dtype, self.writeable
+        key = next(slots), next(slots), self.dtype, self.writeable
         if key not in ev.pointers:
             ev.pointers[key] = Tensor.of(key[0], self.dtype, "merged", self.writeable)
-            ev.joined.add(ev.pointers[key])
+            ev.joined[ev.pointers[key]] = key[1]
         return ev.pointers[key]
 
 
@@ -153,17 +158,17 @@ class Window(Template):
     example: Tensor = field(compare=False)
 
     def holes(self) -> list[Slot]:
-        return [Hole(ir.INT64)] * len(_window_atoms(self.example))
+        return [Hole(ir.INT64)] * (len(_window_atoms(self.example)) + 1)
 
     def _flatten(self, ev: Evaluator, value: Tensor) -> list[Slot]:
-        return [*_window_atoms(value)]
+        return [*_window_atoms(value), ev.identity(value)]
 
     def build(self, ev: Evaluator, slots: Iterator[Any]) -> Any:
         shape = tuple(ev.b.op("max", next(slots), 0) for _ in self.example.shape)
         start = tuple(next(slots) for _ in self.example.start)
         steps = tuple({axis: next(slots) for axis in step} for step in self.example.steps)
         view = replace(self.example, shape=shape, start=start, steps=steps)
-        ev.joined.add(view)
+        ev.joined[view] = next(slots)
         return view
 
 
@@ -268,8 +273,8 @@ def _describe(ev: Evaluator, kind: Hashable, group: list[Any], boundary: Boundar
     if isinstance(kind, _Lost):
         return Same(kind, Lost(kind.what))
     if kind == "number":
-        types = {library.type_of(number) for value in group for number in _numbers_of(value)}
-        return Numbers(tuple(sorted(types, key=_width)))
+        types = {library.type_of(number) for value in group for number in numbers_of(value)}
+        return Numbers(tuple(sorted(types, key=width)))
     if all(value is first for value in group) and _can_leave(ev, first, boundary):
         return Same(id(first), first)
     if kind == "range":
@@ -317,7 +322,7 @@ def _can_leave(ev: Evaluator, value: Any, boundary: Boundary) -> bool:
     """Whether a value means the same outside the boundary."""
     match value:
         case Tensor():
-            atoms: list[ir.Value] = [value.buffer.array, *_window_atoms(value)]
+            atoms: list[ir.Value] = [value.buffer.array, *_window_atoms(value), ev.identity(value)]
             parent = value.frame and value.frame.parent
             return all(map(boundary.is_outside, atoms)) and _can_leave(ev, parent, boundary)
         case Scalar():
@@ -360,6 +365,14 @@ def without(ev: Evaluator, value: Any, unwanted: Collection[Any]) -> tuple[Atom,
         return TRUE, value
     holds = ev.any_of(condition for condition, _ in kept)
     return holds, _choose(ev, Choice, kept) if kept else ABSENT
+
+
+def widest_form(ev: Evaluator, number: Any) -> Any:
+    """A number's value in the widest of the types that it may have. See `widening`."""
+    if not isinstance(number, Either):
+        return number
+    types = tuple(sorted(map(library.type_of, numbers_of(number)), key=width))
+    return library.scalar(types[-1], Numbers(types).parts(ev, number, library.NUMBERS[types[-1]]))
 
 
 def convert(ev: Evaluator, number: Any, dtype: np.dtype) -> list[Atom]:
@@ -408,7 +421,7 @@ def _holes_of(dtype: np.dtype) -> list[Slot]:
     return [Hole(library.real_dtype(dtype))] * (2 if dtype.kind == "c" else 1)
 
 
-def _numbers_of(value: Any) -> list[Any]:
+def numbers_of(value: Any) -> list[Any]:
     return [number for _, number in value.choices] if isinstance(value, Either) else [value]
 
 
@@ -420,7 +433,7 @@ def _is_small_number(value: Any) -> bool:
     return -(2**63) <= value < 2**63 if type(value) is int else type(value) in library.NUMBERS
 
 
-def _width(kind: type) -> tuple[Any, ...]:
+def width(kind: type) -> tuple[Any, ...]:
     """NumPy's types beat Python's of the same kind, as they do in arithmetic."""
     dtype = library.NUMBERS[kind]
     level = "bifc".index(dtype.kind.replace("u", "i"))

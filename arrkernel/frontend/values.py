@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import FunctionType
 from typing import Any
 
 from arrkernel.frontend.source import FunctionNode
@@ -106,3 +107,8 @@ def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
     changed = [map_leaves(change, member) for member in inside]
     same = all(new is old for new, old in zip(changed, inside))
     return value if same else assemble(type(value), changed)
+
+
+def is_primitive(function: Any) -> bool:
+    """Whether a function brings its own rule for compiling, as a gradient does."""
+    return type(function) is FunctionType and hasattr(function, "__arrkernel_compiled__")

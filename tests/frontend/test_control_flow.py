@@ -25,6 +25,8 @@ CELLS = {
     "int-to-float32": "s = 0\nfor i in range(n): s += f[i]",
     "float-to-float32": "s = 0.1\nfor i in range(n): s = s * f[i] + s",
     "conditional-total": "s = 0\nfor i in range(n):\n  if f[i] > 0.3: s += f[i]",
+    "payoff-total": "s = 0\nfor i in range(n): s += max(f[i], 0) * 2 - min(k[i], 0.5)",
+    "view-or-itself": "y = x[:] if n else x\nw = m\nfor i in range(n): w = w.T",
     "int-to-numpy-int": "s = 1\nfor i in range(n): s = s * 2 + k[i]",
     "int-to-complex": "z = 0\nfor i in range(n): z = z * z + (0.1 + 0.2j)",
     "bool-to-int": "s = False\nfor i in range(n): s = s + True",
@@ -185,3 +187,8 @@ def test_an_array_that_is_only_updated_is_not_carried():
     (program,) = check_cell(DATA, "for _ in range(50):\n  x += 1\n  m[0] = x[:5]").programs
     (loop,) = statements(program, ir.Loop)
     assert loop.carried == ()
+
+
+def test_inputs_with_one_layout_stay_different_objects():
+    setup = "a = np.ones(3)\nb = a[:]\nfirst, second, n = a, b, 3"
+    check_cell(setup, "for i in range(n):\n  a, b = b, a\n  if a[0] > 1: break", "n = 2")

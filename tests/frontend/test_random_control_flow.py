@@ -102,6 +102,9 @@ def check(seed):
             assert "different types" in failure.reason
 
 
-@pytest.mark.parametrize("seed", range(40))
+SHORT = [seed for seed in range(150) if "".join(program(seed)).count("\n") < 45]
+
+
+@pytest.mark.parametrize("seed", SHORT)
 def test_random_program(seed):
     check(seed)
