@@ -117,11 +117,13 @@ class Kernel:
         return self.scalars(atom)
 
     def pointer(self, array: Array, ctype: str = "") -> str:
-        """Only what no thread writes is `__restrict__`, which lets loads move past barriers."""
+        """Only what no thread writes is `__restrict__`, which lets loads move past barriers.
+        Nor is what a variable may hold: NVRTC would then take all that it holds to be constant."""
         if array not in self.pointers:
             name = self._names.get(array) or self.out.name(array.name, everywhere=True)
             ctype = ctype or c_type(array.dtype)
-            is_constant = array in self._names and array not in self._written
+            is_held = array in self.storage.origins.passed_on
+            is_constant = array in self._names and array not in self._written and not is_held
             declared = f"const {ctype}* __restrict__" if is_constant else f"{ctype}*"
             self._parameters[array] = f"{declared} {name}"
             self.pointers[array] = name

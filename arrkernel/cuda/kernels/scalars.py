@@ -71,7 +71,7 @@ class Combiner:
     @property
     def typed_neutral(self) -> str:
         """For a template, which would deduce a literal's own type."""
-        is_typed = len(self.operator.left) > 1 or self.operator.left[0].dtype.kind in "fb"
+        is_typed = len(self.operator.left) > 1 or self.ctype in ("bool", "int", "float", "double")
         return self.neutral if is_typed else f"({self.ctype})({self.neutral})"
 
     def pack(self, codes: Sequence[object]) -> str:
@@ -165,6 +165,8 @@ class Scalars:
         if s.op == "cast":
             if source == np.int32 and target == INT64:
                 return Code(args[0].text, args[0].level, is_narrow=True)
+            if target == np.int32 and args[0].is_narrow:
+                return Code(args[0].text, args[0].level)
             code = args[0].cast("int" if self.is_narrow(s.result) else c_type(target))
             return Code(code.text, code.level, code.is_narrow and target == INT64)
         if s.op == "bitcast":

@@ -144,8 +144,8 @@ class ThreadCode:
             self.kernel.pointers[binder] = name
 
     def point(self, array: Array, address: str) -> None:
-        name, ctype = self.out.name(array.name or "view"), self.type_of(array)
-        self.out.line(f"{ctype} const {name} = ({ctype})({address});")
+        name, ctype = self.out.name(array.name or "temporary"), self.type_of(array)
+        self.out.line(f"{ctype} const {name} = {address};")
         self.rebind(array, name)
 
     def declare(self, binders: Sequence[Binder], initial: Sequence[Value] = ()) -> list[str]:
@@ -153,18 +153,13 @@ class ThreadCode:
         names = [self.out.name(binder.name or "state") for binder in binders]
         for binder, name, value in zip_longest(binders, names, initial):
             assert binder is not None
-            given = "{}" if value is None else self._converted(value)
+            given = "{}" if value is None else self.spell(value)
             self.out.statement(f"{self.type_of(binder)} {name} = {given};")
         return names
 
-    def _converted(self, value: Value) -> str:
-        """A parameter that nothing writes points to const, and no variable that holds it writes."""
-        is_parameter = isinstance(value, Array) and value in self.kernel.job.task.program.params
-        return f"({c_type(value.dtype)}*)" * is_parameter + self.spell(value)
-
     def assign(self, names: Sequence[str], values: Sequence[Value]) -> None:
         """All at once: a value may mention any of the names."""
-        changes = {n: text for n, v in zip(names, values) if (text := self._converted(v)) != n}
+        changes = {n: text for n, v in zip(names, values) if (text := self.spell(v)) != n}
         earlier: set[str] = set()
         for name, text in changes.items():
             if not earlier.isdisjoint(re.findall(r"\w+", text)):
@@ -210,13 +205,13 @@ class ThreadCode:
             )
 
     def allocate(self, array: Array) -> None:
-        kernel, ctype = self.kernel, c_type(array.dtype)
+        kernel = self.kernel
         holders = kernel.storage.holders[array]
         step = VECTOR_BYTES // array.dtype.itemsize
         size, address = self.reserve(array, step, len(holders) + 1)
         if holders:
             held = ", ".join(map(kernel.pointer, holders))
-            address = f"spare_buffer(({ctype}*)({address}), {kernel.host(size, 'pitch')}, {held})"
+            address = f"spare_buffer({address}, {kernel.host(size, 'pitch')}, {held})"
         if address.isidentifier() and self.group == THREAD:
             self.rebind(array, address)
         else:

@@ -216,7 +216,8 @@ class GroupCode(ThreadCode):
             size = ceiling(max(count, 1), step) * step
             offset = kernel.storage.place(array, size * copies * array.dtype.itemsize, arena)
             if offset is not None:
-                return Const(size), arena.name + f" + {offset}" * bool(offset)
+                start = f"({arena.name} + {offset})" if offset else arena.name
+                return Const(size), f"({c_type(array.dtype)}*){start}"
         return self.spill(array, step, copies)
 
     # Control flow
