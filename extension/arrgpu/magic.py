@@ -1,6 +1,7 @@
 """The `%%arrgpu` cell magic. The compiler is imported by the first cell, not with the extension."""
 
 import argparse
+import contextlib
 import functools
 import sys
 import unicodedata
@@ -13,6 +14,9 @@ from IPython.core.magic_arguments import argument, magic_arguments, parse_argstr
 from arrkernel.errors import CompileError, TargetError
 
 if TYPE_CHECKING:
+    from arrgpu.handwritten import Launches
+    from arrkernel.runtime.cells import Cell
+    from arrkernel.runtime.options import Options
     from arrkernel.runtime.runs import Run
 
 _NOT_FOR_CUDA = ("out", "keep", "strict", "check", "time", "no_fuse")
@@ -21,6 +25,7 @@ _NOT_FOR_CUDA = ("out", "keep", "strict", "check", "time", "no_fuse")
 @magics_class
 class ArrgpuMagics(Magics):
     shell: Any
+    launches: "Launches | None" = None  # Of hand-written kernels, once a cell has defined one.
 
     @magic_arguments()
     @argument(
@@ -93,24 +98,58 @@ class ArrgpuMagics(Magics):
         )
         cell, is_silent = prepared(self.shell, text, arguments.out)
         try:
-            value = cell.run(
-                self.shell.user_ns, options, _say_nothing if arguments.quiet else _show
-            )
+            if arguments.quiet:
+                value = cell.run(self.shell.user_ns, options)
+            else:
+                value = self._run_with_view(cell, options)
         except UnboundOutput as error:
             raise UsageError(f"--out: {error}") from None
         return None if is_silent else value
 
+    def _run_with_view(self, cell: "Cell", options: "Options") -> Any:
+        from arrgpu.output import show_report
+        from arrgpu.progress import Progress
+        from arrkernel.runtime.targets import device_for, resolve_target
+        from arrkernel.runtime.variants import compiling
+
+        def show(run: "Run") -> None:
+            waiting.close()
+            for notice in run.report.notices:
+                print(notice, file=sys.stderr)
+            show_report(self.shell, run.report, self.launches.replays if self.launches else None)
+
+        with contextlib.ExitStack() as waiting:
+            progress = waiting.enter_context(Progress(self.shell, lambda: compiling.is_active))
+            if options.asked_target == "sim":
+                waiting.enter_context(
+                    progress.following(device_for(resolve_target(options.target)))
+                )
+            return cell.run(self.shell.user_ns, options, show)
+
     def _define_kernels(self, source: str, arguments: argparse.Namespace) -> None:
-        from arrgpu.output import show_kernels
+        from arrgpu.handwritten import Launches, ShownKernel
+        from arrgpu.output import show_definitions
+        from arrgpu.progress import Progress
         from arrkernel.runtime.handwritten import cuda_kernel, kernel_names
 
-        names = kernel_names(source)
-        if not names:
-            raise UsageError("this --cuda cell defines no __global__ function")
-        kernels = {name: cuda_kernel(source, name, arguments.target) for name in names}
-        self.shell.user_ns.update(kernels)
-        if not arguments.quiet:
-            show_kernels(kernels)
+        with contextlib.nullcontext() if arguments.quiet else Progress(self.shell, lambda: True):
+            names = kernel_names(source)
+            if not names:
+                raise UsageError("this --cuda cell defines no __global__ function")
+            kernels = {name: cuda_kernel(source, name, arguments.target) for name in names}
+        if arguments.quiet:
+            self.shell.user_ns.update(kernels)
+            return
+        self.launches = self.launches or Launches(self.shell)
+        shown = {name: ShownKernel(kernel, self.launches) for name, kernel in kernels.items()}
+        self.shell.user_ns.update(shown)
+        show_definitions(self.shell, source, names, shown[names[0]].target)
+
+    def close(self) -> None:
+        if self.launches:
+            self.launches.close()
+        if output := sys.modules.get("arrgpu.output"):
+            output.close_views()
 
 
 @functools.lru_cache(maxsize=64)
@@ -124,18 +163,6 @@ def _parsed(line: str) -> argparse.Namespace:
             raise UsageError(f"--out takes names of variables, as in --out a,b, not {wrong[0]!r}")
         arguments.out = frozenset(names)
     return arguments
-
-
-def _say_nothing(run: "Run") -> None:
-    pass
-
-
-def _show(run: "Run") -> None:
-    from arrgpu.output import show_report
-
-    for notice in run.report.notices:
-        print(notice, file=sys.stderr)
-    show_report(run.report)
 
 
 def _shorten(error: BaseException) -> None:

@@ -1,0 +1,99 @@
+"""A generated kernel as two cells to edit: its CUDA, and the Python that launches it."""
+
+import json
+import re
+from typing import Any
+
+import numpy as np
+
+from arrgpu.view.markup import Html, join, tag
+from arrgpu.view.model import CellRun, Kernel, planned_launches
+from arrkernel import ir
+from arrkernel.cuda import signatures
+from arrkernel.runtime.offload import Preview
+
+
+def cells(run: CellRun, kernel: Kernel) -> tuple[str, str]:
+    launch = _planned(run, kernel)
+    target = " --target sim" * (kernel.event.target == "sim")
+    return f"%%arrgpu --cuda{target}\n{launch.source.rstrip()}", _call(launch, run.namespace)
+
+
+def _planned(run: CellRun, kernel: Kernel) -> Any:
+    """Only a planned launch knows its arguments."""
+    assert kernel.region is not None
+    if kernel.letter:
+        return kernel.event
+    planned = planned_launches(kernel.region, run.report.fused)
+    same = [launch for launch in planned if launch.source == kernel.event.source]
+    alike = [launch for launch in planned if launch.name == kernel.event.name]
+    if not alike:
+        raise LookupError("the kernel was made for sizes that only the run could tell")
+    return (same or alike)[0]
+
+
+def _call(launch: Preview, namespace: dict[str, Any]) -> str:
+    """Arguments go in a dictionary, and arrays are copies, so that no variable is overwritten."""
+    parameters = signatures.signature(launch.source, launch.name).parameters
+    declared = launch.source.rpartition(f"{launch.name}(")[2].partition(")")[0]
+    names = re.findall(r"(\w+)\s*(?:,|$)", declared)
+    written = ir.effects(ir.Block(launch.statements))
+    lines = ["import numpy as np", "", "arguments = {"]
+    for name, parameter, argument in zip(names, parameters, launch.arguments):
+        value = _spelled(argument, parameter, namespace, written)
+        lines.append(f'    "{name}": {value}')
+    shape = f"grid={launch.grid}, block={launch.block}, shared={launch.shared}"
+    return "\n".join([*lines, "}", f"{launch.name}(*arguments.values(), {shape})"])
+
+
+def _spelled(
+    argument: Any, parameter: signatures.Parameter, namespace: dict[str, Any], effects: ir.Effects
+) -> str:
+    if not parameter.is_pointer:
+        is_plain = isinstance(argument, int) or np.isfinite(argument)
+        return f"{argument!r}," if is_plain else f'float("{argument}"),'
+    if not isinstance(argument, ir.Array):
+        return "np.zeros(1, np.int32),"
+    shape = tuple(n.estimate() for n in argument.shape)
+    strides = tuple(n.estimate() for n in argument.strides)
+    dtype = parameter.dtype or argument.dtype
+    is_input = any(array.name == argument.name for array in effects.reads) and (
+        parameter.is_const or argument.name in namespace
+    )
+    variable: Any = namespace.get(argument.name)
+    is_variable = getattr(variable, "shape", None) == shape and variable.dtype == dtype
+    for order, axes in (("C", range(len(shape))), ("F", reversed(range(len(shape))))):
+        if argument.strides == ir.dense_strides(argument.shape, tuple(axes)):
+            if is_input and is_variable:
+                return f'np.array({argument.name}, order="{order}"),'
+            layout = f"{shape}, np.{dtype.name}" + ', order="F"' * (order == "F")
+            break
+    else:
+        layout = (
+            f"{1 + sum(abs(step) * (n - 1) for n, step in zip(shape, strides))}, np.{dtype.name}"
+        )
+    return f"np.zeros({layout})," + "  # An input: fill it in." * (is_input and parameter.is_const)
+
+
+def button(cuda: str, call: str) -> Html:
+    """JupyterLab and Notebook run the commands that an element names. Elsewhere, copy the text."""
+    insert, fill = "notebook:insert-cell-below", "notebook:replace-selection"
+    commands = {
+        "commands": [insert, fill, insert, fill, "notebook:move-cursor-up"],
+        "args": [{}, {"text": cuda}, {}, {"text": call}, {}],
+    }
+    return join(
+        tag(
+            "button.insert",
+            "Edit in a new --cuda cell",
+            data_commandlinker_command="apputils:run-all-enabled",
+            data_commandlinker_args=json.dumps(commands),
+            data_lm_suppress_shortcuts="true",
+        ),
+        tag(
+            "details.fold.by-hand",
+            tag("summary", "Edit in a new --cuda cell: click each text to select it, and copy"),
+            tag("pre.code.all", cuda),
+            tag("pre.code.all", call),
+        ),
+    )

@@ -1,0 +1,287 @@
+"""The tab "Inside a block": counters by line, one warp's addresses, and a block's phases."""
+
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from arrgpu.view.code import Row, highlighted, lines_of, listing
+from arrgpu.view.kernels import WARP, counted, cuda_rows, header_length
+from arrgpu.view.markup import (
+    Html,
+    count,
+    figures,
+    heading,
+    join,
+    note,
+    plural,
+    shorten,
+    size,
+    svg,
+    tag,
+    warning,
+)
+from arrgpu.view.model import CellRun, Kernel
+from arrkernel.cuda.device import Counters
+from arrkernel.lower.executable import Launch
+
+if TYPE_CHECKING:
+    from arrkernel.sim import Access, Phase
+
+_COLUMNS = {
+    "instructions": "Instr.",
+    "bytes_read": "Read",
+    "bytes_written": "Written",
+    "sectors": "Sectors",
+    "shared_accesses": "Shared",
+    "bank_conflicts": "Conflicts",
+    "barriers": "Barriers",
+    "divergent_branches": "Diverged",
+    "atomics": "Atomics",
+    "polls": "Polls",
+}
+_SECTOR, _WORD, _BANKS = 32, 4, 32
+_LANE_PITCH, _LEFT, _LANES_TOP, _TARGETS_TOP = 26, 64, 6, 112
+_MOST_ELEMENTS = 1024  # Of one shared array.
+
+
+def counters(run: CellRun, kernel: Kernel) -> Html:
+    """Of the primitives, only the lines that ran."""
+    launch = kernel.event
+    by_line, totals = launch.completion.line_counters, launch.counters
+    columns = [name for name in _COLUMNS if getattr(totals, name)]
+    most = {name: max(getattr(each, name) for each in by_line.values()) for name in columns}
+    rows = cuda_rows(run, kernel)
+    start = header_length(kernel, rows)
+    primitives = [row for row in rows[:start] if row.number in by_line]
+    rows = rows[start:]
+    if primitives:
+        rows += [Row(""), Row("// The lines of the primitives that ran:"), *primitives]
+    for row in rows:
+        found = by_line.get(row.number, Counters())
+        row.lead = [_cell(name, found, most[name]) for name in columns]
+    head = Row("", kind="head", lead=[tag("span.n", _COLUMNS[name]) for name in columns])
+    return join(
+        counted(totals),
+        tag("div.counters", listing([head, *rows], "cuda", "Counters by line")),
+        note("Summed over the whole grid. Shared counts warps’ accesses; Instr. counts threads’."),
+    )
+
+
+def _cell(name: str, found: Counters, most: int) -> Html:
+    value = getattr(found, name)
+    if not value:
+        return tag("span.n")
+    is_wasteful = name == "sectors" and found.bytes_read + found.bytes_written < value * _SECTOR / 2
+    is_bad = name == "bank_conflicts" or (is_wasteful and value > most / 10)
+    text = size(value) if name.startswith("bytes") else count(value)
+    return tag("span.n" + ".bad" * is_bad, "▲" * is_bad, text, style=f"--share:{value / most:.0%}")
+
+
+def _quoted(launch: Launch, line: int) -> Html:
+    lines = lines_of(launch.source)
+    text = lines[line - 1].strip() if 0 < line <= len(lines) else ""
+    return tag("div.quote", tag("i", f"CUDA line {line} "), tag("code", highlighted(text, "cuda")))
+
+
+def access_label(launch: Launch, access: "Access") -> str:
+    cost = plural(access.sectors, "sector")
+    if access.space == "shared":
+        cost = plural(access.bank_conflicts, "conflict")
+    text = lines_of(launch.source)[access.line - 1].strip() if access.line else access.opcode
+    return f"line {access.line}, {access.space} {access.kind}, {cost}: {shorten(text, 48)}"
+
+
+def costliest(accesses: Sequence["Access"]) -> int:
+    """The position of the access that wastes most."""
+
+    def waste(access: "Access") -> int:
+        return (
+            access.bank_conflicts if access.space == "shared" else access.sectors - _fewest(access)
+        )
+
+    return max(range(len(accesses)), key=lambda position: waste(accesses[position]))
+
+
+def _fewest(access: "Access") -> int:
+    return math.ceil(len(set(access.offsets) - {None}) * access.nbytes / _SECTOR)
+
+
+def addresses(launch: Launch, access: "Access") -> Html:
+    lanes = {lane: offset for lane, offset in enumerate(access.offsets) if offset is not None}
+    tiles = [("Lanes taking part", f"{len(lanes)} of {WARP}"), ("Each moves", size(access.nbytes))]
+    if access.space == "shared":
+        extra = access.bank_conflicts
+        tiles += [("Array", access.array), ("Bank conflicts", str(extra))]
+        shapes, height = _banks(lanes, access.nbytes)
+        verdict = "No conflict: lanes use different banks, or share a word."
+        if extra:
+            verdict = (
+                "Lanes want different words of one bank, and a bank serves one word at a time. The"
+                f" warp needs {plural(extra, 'more turn')} than it might."
+            )
+    else:
+        extra = access.sectors - _fewest(access)
+        used = len(set(lanes.values())) * access.nbytes / (_SECTOR * access.sectors)
+        tiles += [("32-byte sectors", str(access.sectors)), ("Of their bytes, used", f"{used:.0%}")]
+        shapes, height = _sectors(lanes, access.nbytes)
+        verdict = "Coalesced: no fewer sectors could hold these bytes."
+        if extra > 0:
+            verdict = f"Not coalesced: {plural(_fewest(access), 'sector')} could hold these bytes."
+    squares = [
+        tag(
+            "g.lane" if lane in lanes else "g.lane.idle",
+            tag("title", f"lane {lane}: " + (f"byte {lanes[lane]:,}" if lane in lanes else "idle")),
+            tag("rect", x=_lane_centre(lane) - 11, y=_LANES_TOP, width=22, height=22, rx=5),
+            tag("text.small", lane, x=_lane_centre(lane), y=_LANES_TOP + 15),
+        )
+        for lane in range(WARP)
+    ]
+    label = tag("text.small.end", "lanes", x=_LEFT - 8, y=_LANES_TOP + 15)
+    return join(
+        _quoted(launch, access.line),
+        figures(*tiles),
+        svg(_LEFT + WARP * _LANE_PITCH + 6, height, verdict, label, shapes, squares),
+        warning(verdict) if extra > 0 else note(tag("span.good", "✓ "), verdict),
+    )
+
+
+def _lane_centre(lane: int) -> float:
+    return _LEFT + (lane + 0.5) * _LANE_PITCH
+
+
+def _wire(lane: int, x: float, kind: str = "") -> Html:
+    start = _lane_centre(lane)
+    curve = f"M{start:.0f} {_LANES_TOP + 22}C{start:.0f} 70 {x:.0f} 70 {x:.0f} {_TARGETS_TOP}"
+    return tag(f"path.wire.{kind}", d=curve)
+
+
+def _sectors(lanes: dict[int, int], nbytes: int) -> tuple[list[Html], int]:
+    """The sectors that were touched, in order, with the wanted bytes filled in and gaps marked."""
+    touched = sorted({offset // _SECTOR for offset in lanes.values()})
+    pitch = min(WARP * _LANE_PITCH / len(touched), 8 * _LANE_PITCH)
+    lefts = {sector: _LEFT + position * pitch + 3 for position, sector in enumerate(touched)}
+    width, top = pitch - 6, _TARGETS_TOP
+    shapes = [tag("text.small.end", "sectors", x=_LEFT - 8, y=top + 20)]
+    shapes.append(tag("text.small.end", "at byte", x=_LEFT - 8, y=top + 48))
+    every = math.ceil(60 / pitch)
+    for position, (sector, left) in enumerate(lefts.items()):
+        shapes.append(tag("rect.sector", x=left, y=top, width=width, height=30))
+        if position % every == 0:
+            shapes.append(tag("text.small.start", f"{sector * _SECTOR:,}", x=left, y=top + 48))
+        if position and sector - 1 not in lefts:
+            shapes.append(tag("path.gap", d=f"M{left - 3:.0f} {top - 3}v36"))
+    for lane, offset in lanes.items():
+        left = lefts[offset // _SECTOR] + offset % _SECTOR / _SECTOR * width
+        wanted = nbytes / _SECTOR * width
+        shapes.append(tag("rect.wanted", x=left, y=top, width=wanted, height=30))
+        shapes.append(_wire(lane, left + wanted / 2))
+    return shapes, top + 56
+
+
+def _banks(lanes: dict[int, int], nbytes: int) -> tuple[list[Html], int]:
+    """Below each bank, a pile of the different words that are wanted from it."""
+    span = max(nbytes // _WORD, 1)
+    words = {offset // _WORD + part for offset in lanes.values() for part in range(span)}
+    piles = Counter(word % _BANKS for word in words)
+    top, tallest = _TARGETS_TOP, max(piles.values())
+    fair, step = math.ceil(len(words) / _BANKS), min(14.0, 130 / tallest)
+    shapes = [tag("text.small.end", "banks", x=_LEFT - 8, y=top + 15)]
+    shapes.append(tag("text.small.end", "words", x=_LEFT - 8, y=top + 38))
+    for bank in range(_BANKS):
+        x, pile = _lane_centre(bank), piles[bank]
+        shapes.append(tag("rect.sector", x=x - 11, y=top, width=22, height=22))
+        shapes.append(tag("text.small", bank, x=x, y=top + 15))
+        for level in range(pile):
+            kind = "rect.wanted.bad" if level >= fair else "rect.wanted"
+            shapes.append(tag(kind, x=x - 11, y=top + 26 + level * step, width=22, height=step))
+        if pile > fair:
+            shapes.append(tag("text", f"×{pile}", x=x, y=top + 42 + pile * step))
+    for lane, offset in lanes.items():
+        bank = offset // _WORD % _BANKS
+        shapes.append(_wire(lane, _lane_centre(bank), "bad" * (piles[bank] > fair)))
+    return shapes, int(top + 50 + tallest * step)
+
+
+def phase(launch: Launch, position: int) -> Html:
+    """The block as it reaches a barrier, or its end."""
+    trace = launch.completion.trace
+    now = trace.phases[position]
+    before = trace.phases[position - 1].shared if position else {}
+    barriers = sum(not each.is_last for each in trace.phases)
+    title = "At the block’s end" if now.is_last else f"At barrier {position + 1} of {barriers}"
+    arrays = [
+        _shared(name, trace.dtypes[name], values, before.get(name), _largest(trace.phases, name))
+        for name, values in now.shared.items()
+        if values
+    ]
+    return join(
+        heading(title, f"block {trace.block}"),
+        not now.is_last and _quoted(launch, now.line),
+        _threads(now, trace.threads),
+        arrays or note("This kernel uses no shared memory."),
+        trace.truncated and note("The trace is of limited length, so some of it is left out."),
+    )
+
+
+def _threads(now: "Phase", threads: int) -> Html:
+    readers, writers, live = set(now.readers), set(now.writers), set(now.live)
+
+    def state(thread: int) -> tuple[str, str]:
+        if thread in writers:
+            return "wrote", "W"
+        if thread in readers:
+            return "read", "r"
+        return ("idle", "·") if now.is_last or thread in live else ("idle", "×")
+
+    cells = [tag(f"span.{kind}", sign) for kind, sign in map(state, range(threads))]
+    remark = (
+        f"{len(now.active):,} of {threads:,} touched memory since the last barrier."
+        " W wrote, r only read, · did neither, × has returned"
+    )
+    rows = _rows(cells, WARP, lambda start: f"warp {start // WARP}")
+    return join(heading("Threads", remark), tag("div.cells.threads", rows, style="--columns:32"))
+
+
+def _largest(phases: Sequence["Phase"], name: str) -> float:
+    values = (value for each in phases for value in each.shared[name][:_MOST_ELEMENTS] if value)
+    return max((abs(value) for value in values if math.isfinite(value)), default=1)
+
+
+def _shared(name: str, dtype: str, values: Sequence[Any], before: Any, largest: float) -> Html:
+    shown = values[:_MOST_ELEMENTS]
+    texts = ["·" if value is None else _number(value) for value in shown]
+    old = before or [None] * len(shown)
+    changes = [repr(value) != repr(earlier) for value, earlier in zip(shown, old)]
+    cells = [
+        tag(
+            "span.changed" if is_changed else "span.idle" if value is None else "span",
+            text,
+            style=f"--share:{abs(value) / largest:.0%}" if value and math.isfinite(value) else None,
+        )
+        for value, text, is_changed in zip(shown, texts, changes)
+    ]
+    columns = WARP if max(map(len, texts)) <= 3 and len(shown) > 64 else WARP // 2
+    part = f"the first {len(shown):,} shown; " * (len(shown) < len(values))
+    remark = f"{dtype}[{len(values):,}]; {part}{sum(changes):,} changed, in frames; · is unwritten"
+    rows = _rows(cells, columns, lambda start: f"[{start}]")
+    return join(
+        heading(f"Shared memory: {name}", remark),
+        tag("div.cells.values", rows, style=f"--columns:{columns}"),
+    )
+
+
+def _rows(cells: list[Html], columns: int, label: Any) -> list[Html]:
+    starts = range(0, len(cells), columns)
+    return [join(tag("i", label(start)), cells[start : start + columns]) for start in starts]
+
+
+def _number(value: float) -> str:
+    if isinstance(value, int) and abs(value) < 10**6:
+        return str(value)
+    return f"{value:.0f}" if 1000 <= abs(value) < 10**6 else f"{value:.3g}".replace("e+0", "e")
+
+
+def with_launch(kernel: Kernel, launch: Launch) -> Kernel:
+    return dataclasses.replace(kernel, event=launch)

@@ -1,0 +1,214 @@
+"""The Kernels tab: a kernel's code in each language, and what it asks of the device."""
+
+import math
+import re
+
+from arrgpu.view.code import Row, lines_of, listing
+from arrgpu.view.markup import Html, count, figures, join, meter, note, plural, size, tag, warning
+from arrgpu.view.model import CellRun, Kernel, optimised
+from arrkernel.cuda.device import Counters, Limits
+from arrkernel.lower.executable import Launch
+
+WARP = 32
+_REGISTER_UNIT = 256  # A warp's registers come in multiples of this.
+_SCHEDULERS = 4  # Each has a quarter of a multiprocessor's registers.
+_SHARED_UNIT = 128
+_LOCATION = re.compile(r"\.loc\s+1\s+(\d+)(?:.*inlined_at\s+1\s+(\d+))?")
+
+
+def cuda_rows(run: CellRun, kernel: Kernel) -> list[Row]:
+    launch = kernel.event
+    return [
+        Row(text, number, _links(run, kernel, number))
+        for number, text in enumerate(lines_of(launch.source), 1)
+    ]
+
+
+def _links(run: CellRun, kernel: Kernel, line: int) -> tuple[int, ...]:
+    if run.is_handwritten:
+        return (line,)
+    return run.links(kernel.event.source_spans.get(line))
+
+
+def header_length(kernel: Kernel, rows: list[Row]) -> int:
+    """How many lines of a generated kernel are the primitives that all kernels share."""
+    if kernel.region is None:
+        return 0
+    start = next((n for n, row in enumerate(rows) if row.text.startswith('extern "C"')), 0)
+    while start and rows[start - 1].text.startswith("//"):
+        start -= 1
+    return start
+
+
+def cuda_listing(run: CellRun, kernel: Kernel, most: int = 3000, header: bool = False) -> Html:
+    rows = cuda_rows(run, kernel)
+    start = header_length(kernel, rows)
+    body = listing(rows[start:], "cuda", f"CUDA of {kernel.event.name}", most)
+    if not (header and start):
+        return body
+    title = tag("summary", f"{plural(start, 'line')} of warp and block primitives come first")
+    return join(tag("details.fold", title, listing(rows[:start], "cuda", "Primitives")), body)
+
+
+def ptx_listing(run: CellRun, kernel: Kernel) -> Html:
+    """Beside each run of instructions is the CUDA line that it came from."""
+    from arrkernel.cuda import nvrtc
+
+    rows, line, shown = [], 0, 0
+    links: tuple[int, ...] = ()
+    for text in lines_of(nvrtc.compile_ptx(kernel.event.source, _limits(kernel).architecture)):
+        word = text.strip()
+        if word.startswith(".section"):
+            break
+        if location := _LOCATION.match(word):
+            line = int(location[1])
+            callers = (_links(run, kernel, int(n)) for n in location.groups() if n and int(n))
+            links = next(filter(None, callers), links)
+        elif word and not word.startswith(("//", ".loc", ".file")):
+            if word == "}" and not text[0].isspace():
+                line, links = 0, ()
+            rows.append(
+                Row(re.sub(r"(?<=\S)\s+", " ", text), line if line != shown and line else "", links)
+            )
+            shown = line
+    return listing(rows, "ptx", f"PTX of {kernel.event.name}")
+
+
+def cpu_listing(run: CellRun, kernel: Kernel, as_assembly: bool) -> Html:
+    """The CPU's code for the whole of the kernel's region."""
+    from arrkernel.cpu import engine
+    from arrkernel.cpu.executable import Source
+    from arrkernel.cpu.tuning import Tuning
+    from arrkernel.runtime.variants import compiling
+
+    assert kernel.region is not None
+    with compiling:
+        source = Source(optimised(kernel.region, "cpu", run.report.fused).program, Tuning())
+        text = source.text
+        if as_assembly:
+            linked = engine.join(text, *(each.text for each in source.support()))
+            text = engine.assembly(linked, source.effort)
+    lines = [line for line in lines_of(text) if line and not line.lstrip().startswith(".cfi")]
+    rows = [Row(line, number) for number, line in enumerate(lines, 1)]
+    plan = "; ".join(dict.fromkeys(source.module.notes)) or "scalar code on one thread"
+    return join(
+        note("On the CPU the whole region is one function. ", tag("b", plan, ".")),
+        listing(rows, "assembly" if as_assembly else "llvm", "The CPU's code"),
+    )
+
+
+def dimensions(sizes: tuple[int, ...] | None) -> str:
+    shown = list(sizes or ())
+    while len(shown) > 1 and shown[-1] == 1:
+        shown.pop()
+    return " × ".join(f"{n:,}" for n in shown)
+
+
+def description(kernel: Kernel) -> Html:
+    """Its name, and why this version was chosen."""
+    launch = kernel.event
+    name, colon, why = launch.version.partition(": ") if kernel.is_cuda else ("", "", "")
+    version = join(tag("b", name.capitalize()), ": ", why) if colon else launch.version
+    unused = kernel.letter and tag("span.soft", " · what a GPU would run; the CPU did the work")
+    return join(
+        tag("div.title", kernel.badge, " ", tag("code", launch.name), unused), note(version)
+    )
+
+
+def geometry(launch: Launch) -> list[tuple[str, str] | None]:
+    if launch.grid is None or launch.block is None:
+        return []
+    return [
+        ("Grid, in blocks", dimensions(launch.grid)),
+        ("Block, in threads", dimensions(launch.block)),
+    ]
+
+
+def resources(kernel: Kernel) -> Html:
+    """What ptxas gives the kernel, and how many of its blocks then fit on a multiprocessor."""
+    from arrkernel.cuda import nvrtc, signatures
+
+    launch, limits = kernel.event, _limits(kernel)
+    source, symbol = launch.source, launch.name
+    if kernel.region is None:
+        signature = signatures.signature(source, symbol)
+        source, symbol = signature.source, signature.symbol
+    used = nvrtc.resources(source, limits.architecture)[symbol]
+    shared = used.shared + launch.shared
+    tiles = [
+        *geometry(launch),
+        ("Registers a thread", used.registers),
+        ("Shared memory", size(shared)),
+    ]
+    device = "this GPU" if launch.target == "cuda" and kernel.count else "an H100"
+    remark = f"Registers are for sm_{limits.architecture}. Launch the kernel to see its occupancy."
+    if launch.block and launch.grid:
+        threads, blocks = math.prod(launch.block), math.prod(launch.grid)
+        resident, limit = resident_blocks(limits, threads, used.registers, shared)
+        share = resident * _rounded(threads, WARP) / limits.threads_per_multiprocessor
+        tiles.append(("Occupancy", join(f"{share:.0%} ", meter(share))))
+        remark = (
+            f"On {device}, a multiprocessor holds {plural(resident, 'block')}, limited by {limit}."
+        )
+        if blocks < limits.multiprocessors:
+            remark += f" This grid gives work to only {blocks} of its {limits.multiprocessors}."
+    spills = used.spill_stores + used.spill_loads
+    return join(
+        figures(*tiles),
+        note(remark),
+        spills > 0 and warning(f"Registers spill: {size(spills)} of loads and stores a thread."),
+    )
+
+
+def resident_blocks(limits: Limits, threads: int, registers: int, shared: int) -> tuple[int, str]:
+    """How many blocks a multiprocessor holds at once, and what it runs out of."""
+    warps = _rounded(threads, WARP) // WARP
+    per_warp = _rounded(max(registers, 1) * WARP, _REGISTER_UNIT)
+    warps_by_registers = (
+        limits.registers_per_multiprocessor // _SCHEDULERS // per_warp * _SCHEDULERS
+    )
+    reserved = limits.shared_per_multiprocessor - limits.shared_per_block
+    per_block = _rounded(max(shared + reserved, 1), _SHARED_UNIT)
+    bounds = {
+        "its number of threads": limits.threads_per_multiprocessor // (warps * WARP),
+        "its number of block slots": limits.blocks_per_multiprocessor,
+        "its registers": warps_by_registers // warps,
+        "its shared memory": limits.shared_per_multiprocessor // per_block,
+    }
+    tightest = min(bounds, key=bounds.__getitem__)
+    return bounds[tightest], tightest
+
+
+def counted(counters: Counters) -> Html:
+    """The simulator's totals for a launch."""
+    moved = counters.bytes_read + counters.bytes_written
+    used = (
+        ("Sector use", f"{min(moved / (32 * counters.sectors), 1):.0%}")
+        if counters.sectors
+        else None
+    )
+    conflicts = counters.bank_conflicts
+    return figures(
+        ("Read", size(counters.bytes_read)),
+        ("Written", size(counters.bytes_written)),
+        used,
+        ("Bank conflicts", tag("span.bad", "▲ ", count(conflicts)) if conflicts else "0"),
+        ("Barriers", count(counters.barriers)),
+        ("Divergent branches", count(counters.divergent_branches)),
+        ("Atomics", count(counters.atomics)) if counters.atomics else None,
+    )
+
+
+def _limits(kernel: Kernel) -> Limits:
+    from arrkernel.runtime.targets import device_for
+
+    return device_for("cuda").limits if kernel.event.target == "cuda" and kernel.count else Limits()
+
+
+def _rounded(value: int, unit: int) -> int:
+    return -(-value // unit) * unit
+
+
+def totals(launch: Launch) -> tuple[int, int]:
+    """Its blocks, and the threads of each."""
+    return math.prod(launch.grid or ()), math.prod(launch.block or ())

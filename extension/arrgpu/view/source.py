@@ -1,0 +1,65 @@
+"""The Source tab: each line with its kernels, or with the reason why it ran as Python."""
+
+from arrgpu.view.code import Row, listing
+from arrgpu.view.markup import Html, heading, join, note, plural, shorten, table, tag
+from arrgpu.view.model import CellRun, Kernel
+
+_MOST_BADGES = 3
+_LONGEST_REASON = 400
+
+
+def source_tab(run: CellRun, most: int = 2000) -> Html:
+    rows = [
+        [kernel.badge, tag("code", kernel.event.name), _where(kernel), _how(kernel)]
+        for kernel in run.kernels[: most // 16]
+    ]
+    return join(
+        source_listing(run, most),
+        table(["", "Kernel", "Ran", "How the work is spread"], rows, "prose")
+        if rows
+        else note("Nothing in this cell was compiled."),
+    )
+
+
+def _where(kernel: Kernel) -> Html:
+    where = {"cpu": "on the CPU", "sim": "in the simulator"}.get(kernel.event.target, "on the GPU")
+    times = "once" if kernel.count == 1 else plural(kernel.count, "time")
+    return tag("span.whole", f"{times}, {where}")
+
+
+def _how(kernel: Kernel) -> str:
+    return shorten(kernel.event.version, _LONGEST_REASON)
+
+
+def source_listing(run: CellRun, most: int = 2000, reasons: bool = True) -> Html:
+    report, kernels = run.report, run.kernels_by_link
+    python = {each.line: ("", each.reason) for each in report.python_lines}
+    python |= {each.line: ("bad", f"run again in Python: {each.reason}") for each in report.replays}
+    python |= {each.line: ("bad", each.reason) for each in report.fallbacks}
+    marks = {link: _badges(kernels.get(link, [])) for link in {*kernels, *python}}
+    for line, (kind, _) in python.items():
+        marks[line].append(tag(f"b.badge.python.{kind}", "▲ Py" if kind else "Py"))
+    width = max(map(len, marks.values()), default=0)
+
+    def row(text: str, number: int, link: int) -> Row:
+        kind, reason = python.get(link, ("", "")) if reasons else ("", "")
+        lead = tag("span.marks", [[mark, " "] for mark in marks.get(link, ())])
+        aside = reason and tag(f"span.reason.{kind}", "  ← ", shorten(reason, _LONGEST_REASON))
+        return Row(text, number, (link,) * (link in kernels), lead=lead, aside=aside)
+
+    rows = [row(text, number, number) for number, text in enumerate(run.lines[: most + 1], 1)]
+    rows += [Row("")] * (len(run.lines) - len(rows))
+    parts = [listing(rows, "python", "The cell", most)]
+    if run.inlined:
+        places = sorted(run.inlined.items())
+        rows = [row(text, line, link) for (_, line), (link, text) in places]
+        parts += [heading("Inlined", "from functions defined elsewhere")]
+        parts += [listing(rows, "python", "Inlined lines", most // 2)]
+    return tag("div.source", parts, style=f"--marks:{width}")
+
+
+def _badges(kernels: list[Kernel]) -> list[Html]:
+    if len(kernels) <= _MOST_BADGES:
+        return [kernel.badge for kernel in kernels]
+    shown = kernels[: _MOST_BADGES - 1]
+    return [*_badges(shown), tag("b.badge.python", f"+{len(kernels) - len(shown)}")]
