@@ -18,7 +18,7 @@ from arrkernel.cpu.code import Code, Value, constant, element_of
 from arrkernel.cpu.engine import Support
 from arrkernel.cpu.ownership import Pointer, Slots
 from arrkernel.cpu.planner import Planner
-from arrkernel.cpu.scalars import Arithmetic
+from arrkernel.cpu.scalars import Arithmetic, is_math
 from arrkernel.cpu.tuning import Tuning
 from arrkernel.cpu.uniformity import varying_in
 
@@ -31,6 +31,8 @@ FLAG = Value("%flag", "ptr")
 FAILED = "failed"  # The label that cleans up.
 
 STATEMENTS_BETWEEN_POLLS = 2**24
+_LARGE_PROGRAM = 1000
+_MOST_INLINED_MATH = 64
 
 
 @dataclass(frozen=True)
@@ -58,14 +60,23 @@ class Rank(NamedTuple):
 
 class Module:
     def __init__(self, program: ir.Program, tuning: Tuning) -> None:
+        statements = list(ir.walk(program))
+        # Code generation takes about a millisecond for a simple loop, or for a math function.
+        self.is_small = len(statements) <= _LARGE_PROGRAM
+        if not self.is_small:
+            hot_cycles, thread_cycles = 100 * tuning.hot_cycles, 8 * tuning.thread_cycles
+            tuning = replace(tuning, hot_cycles=hot_cycles, thread_cycles=thread_cycles)
+        math_calls = (s for s in statements if isinstance(s, ir.Op) and is_math(s))
+        self.inlines_math = len(list(math_calls)) <= _MOST_INLINED_MATH
         self.tuning = tuning
         self.planner = Planner(program, tuning)
         self.definitions: list[str] = []
         self.checks: list[ir.Check] = []
         self.notes: list[str] = []  # How each sweep runs, in words.
         self.uses_threads = False
+        self.has_branchy_loop = False
         # These stay off the stack, where AMD's cores mispredict which loads meet which stores.
-        updates = (s for s in ir.walk(program) if isinstance(s, ir.Accumulate))
+        updates = (s for s in statements if isinstance(s, ir.Accumulate))
         self.histograms = {array for update in updates for array in update.arrays}
         self.linked: list[Support] = []
         self.numbers = itertools.count()
@@ -99,11 +110,14 @@ class Context(ABC):
         self.machine = module.tuning.machine
         self.code = Code(header)
         self.slots = Slots(self.code)
-        self.arithmetic = Arithmetic(self.code, self.machine, module.definitions)
+        self.arithmetic = Arithmetic(
+            self.code, self.machine, module.definitions, module.inlines_math
+        )
         self.values: dict[ir.Var, Value] = {}
         self.pointers: dict[ir.Array, Pointer] = {}
         self.gang = SCALAR
         self.repeats = 1.0  # How often the code here is likely to run.
+        self.depth = 0  # Of loops and sweeps.
         self.may_thread = True
         self.outermost: ir.Sweep | None = None
         self.writers: dict[
@@ -187,7 +201,7 @@ class Context(ABC):
             and array.size.estimate() * array.dtype.itemsize >= self.tuning.stream_bytes
             and nest is not None
             and array in nest.free
-            and array not in ir.effects(nest).reads
+            and self.planner.aliases.closure([array]).isdisjoint(ir.effects(nest).reads)
         )
 
     # Failure

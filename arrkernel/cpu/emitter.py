@@ -18,6 +18,7 @@ from arrkernel.cpu.ownership import Lifetimes, Pointer
 from arrkernel.cpu.planner import Plan
 from arrkernel.cpu.readahead import Prefetch
 from arrkernel.cpu.rows import copy_row
+from arrkernel.cpu.sharing import is_loop
 from arrkernel.cpu.stages import stages_of
 from arrkernel.cpu.staging import RowCopy
 
@@ -54,7 +55,6 @@ class Emitter(Context):
         self.stores = Stores(self)
         self.stack_left = _STACK_ARRAYS * self.tuning.stack_bytes
         self.kept: list[tuple[int, Cell]] = []  # Slots that outlive a trip, and their sizes.
-        self.depth = 0  # Of loops and sweeps.
 
     def block(self, block: ir.Block, after: Callable[[ir.Stmt], None] | None = None) -> list[Any]:
         return self.run_block(block, after)[0]
@@ -103,6 +103,8 @@ class Emitter(Context):
                 distance = self.atom(s.offset * s.base.dtype.itemsize)
                 address = self.code.offset(base.address, "i8", distance)
                 self.pointers[s.array] = Pointer(address, base.owner, base.holders)
+                if s.offset == 0 and s.base in self.aligned:
+                    self.aligned.add(s.array)
             case ir.If():
                 self._branch(s)
             case ir.Sweep() | ir.Loop():
@@ -299,8 +301,11 @@ class Emitter(Context):
         return len(block.body) <= 24
 
     def _loop(self, s: ir.Loop) -> None:
-        if self.outermost is None and (tiled := self.planner.tile_time(s)):
-            for statement in tiled:
+        is_outermost = self.outermost is None
+        if self.gang.lanes == 1 and (
+            shape := self.planner.reshape_loop(s, self.repeats, is_outermost)
+        ):
+            for statement in shape:
                 self.statement(statement)
             return
         code, gang, varying = self.code, self.gang, self.varying_in(s)
@@ -311,6 +316,8 @@ class Emitter(Context):
         holders = [self._holders(s, carried, slots) for carried in s.carried]
         trips, counter = s.trips and self.atom(s.trips), code.cell(constant(0))
         repeats = self.repeats * likely_extents(s)[0]
+        if gang.lanes == 1 and repeats >= self.tuning.hot_cycles and _is_branchy(s):
+            self.module.has_branchy_loop = True
         with self.changed(repeats=repeats), code.forever() as done:
             trip = self.values[s.index] = counter.get()
             for variable, carried, held in zip(variables, s.carried, holders):
@@ -335,3 +342,8 @@ class Emitter(Context):
             counter.set(code.binary("add nsw", trip, 1))
         for variable, result, held in zip(variables, s.results, holders):
             variable.bind(result, held)
+
+
+def _is_branchy(loop: ir.Loop) -> bool:
+    inside = list(ir.walk(loop.body))
+    return not any(map(is_loop, inside)) and any(isinstance(s, ir.If | ir.Check) for s in inside)

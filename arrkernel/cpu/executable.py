@@ -21,7 +21,9 @@ class Source:
         self.module = Module(program, tuning)
         write_entry(self.module, program)
         self.text = engine.join(*self.module.definitions)
-        self.effort = Effort.LIGHT
+        # Vector code is written as it should run. Scalar branches leave LLVM more to find.
+        is_worth_more = self.module.has_branchy_loop and self.module.is_small
+        self.effort = Effort.FULL if is_worth_more else Effort.LIGHT
 
     def support(self) -> list[Support]:
         linked = [cpython.SUPPORT, interrupt.SUPPORT, memory.support(), glue.support()]

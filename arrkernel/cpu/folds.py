@@ -37,7 +37,8 @@ class Running:
         before = [cell.get() for cell in self.cells]
         after = self.context.apply(shortcut[0] if shortcut else self.operator, before, values)
         if shortcut:
-            after = [self.code.select(shortcut[1], *pair) for pair in zip(values, after)]
+            is_first = self.code.freeze(self.code.broadcast(shortcut[1], self.cells[0].lanes))
+            after = [self.code.select(is_first, *pair) for pair in zip(values, after)]
         for cell, old, new in zip(self.cells, before, after):
             cell.set(self.code.select(mask, new, old))
 
@@ -46,6 +47,36 @@ class Running:
 
     def totals(self) -> list[Value]:
         return [cell.get() for cell in self.cells]
+
+
+class ByRegister(Running):
+    """Totals that fill several registers, kept apart. As one wide vector, the masks inside their
+    operator would be glued together and cut up again at every step."""
+
+    def __init__(self, context: Context, operator: ir.Operator, lanes: int, each: int) -> None:
+        self.context, self.code, self.lanes = context, context.code, lanes
+        self.parts = {
+            range(first, first + each): Running(context, operator, each)
+            for first in range(0, lanes, each)
+        }
+
+    def absorb(
+        self,
+        values: Sequence[Value],
+        mask: Value | None = None,
+        shortcut: tuple[ir.Operator, Value] | None = None,
+    ) -> None:
+        for picks, part in self.parts.items():
+
+            def cut(value: Value, picks: range = picks) -> Value:
+                return value if value.lanes == 1 else vectors.shuffle(self.code, picks, value)
+
+            with self.context.changed(gang=Gang(len(picks))):
+                part.absorb([*map(cut, values)], mask and cut(mask), shortcut)
+
+    def totals(self) -> list[Value]:
+        columns = zip(*(part.totals() for part in self.parts.values()))
+        return [vectors.concatenate(self.code, column) for column in columns]
 
 
 class CompensatedSum(Running):

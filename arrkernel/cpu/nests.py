@@ -10,6 +10,7 @@ from arrkernel.cpu.code import Value, constant
 from arrkernel.cpu.context import Context, Gang
 from arrkernel.cpu.costs import counted_flag, likely_extents
 from arrkernel.cpu.folds import (
+    ByRegister,
     CompensatedSum,
     Running,
     count_flags,
@@ -94,7 +95,14 @@ class Nest:
             is_product = definition(self.sweep, fold.values[0], "dot_mul") is not None
             if most > (_PLAIN_PRODUCTS if is_product else 2 * _PLAIN_RUN):
                 return CompensatedSum(self.context, fold.operator, lanes)
-        return Running(self.context, fold.operator, lanes)
+        operator = fold.operator
+        each = self.context.machine.vector_bytes // max(v.dtype.itemsize for v in operator.left)
+        is_harmless = all(
+            isinstance(s, ir.Op) and ir.OPS[s.op].cost == 1 for s in operator.body.body
+        )
+        if lanes > each and is_harmless and not operator.primitive and not operator.free:
+            return ByRegister(self.context, operator, lanes, each)
+        return Running(self.context, operator, lanes)
 
     def _scan(self, scan: ir.Scan, carry: Running) -> None:
         context = self.context

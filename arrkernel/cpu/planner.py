@@ -17,18 +17,19 @@ from arrkernel.cpu.bands import cut_into_bands
 from arrkernel.cpu.costs import Costs, Lanes, Sizes, likely, likely_extents
 from arrkernel.cpu.machine import cache_bytes
 from arrkernel.cpu.readahead import read_ahead
+from arrkernel.cpu.scalars import is_math
 from arrkernel.cpu.sharing import Sharing, arrays_of
 from arrkernel.cpu.staging import RowCopy, stage_rows
 from arrkernel.cpu.tiling import cut_into_strips, jam
 from arrkernel.cpu.trapezoids import tile_time
 from arrkernel.cpu.tuning import Tuning
 from arrkernel.cpu.uniformity import varies, varying_in
+from arrkernel.cpu.wavefront import skew_rows
 
 MOST_LANES = 64
 _MOST_PRIVATE_BYTES = 1 << 20
 _MOST_WIDENED_STATEMENTS = 128
 _MOST_JAMMED_STATEMENTS = 48
-_MATH_COST = 20
 _JAMMED = 0.5  # What jamming leaves of a nest's cost.
 _TRANSPOSED_STRIP = 64
 _PRODUCT_STRIP = 192
@@ -74,6 +75,7 @@ class Planner:
         self.sharing = cache(lambda sweep: Sharing(sweep, self.aliases))
         self._cheapest = cache(self._choose_lanes)
         self.costs = Costs(tuning.machine, lambda sweep: self._cheapest(sweep).cycles)
+        self._reshaped: set[ir.Stmt] = set()
         self.given: dict[ir.Sweep, Plan] = {}  # The plans of sweeps that were made for them.
 
     def plan(self, sweep: ir.Sweep, repeats: float, under: Lanes, may_thread: bool) -> Plan:
@@ -133,11 +135,15 @@ class Planner:
             self.given[shape] = best
         return setup, shape
 
-    def tile_time(self, loop: ir.Loop) -> list[ir.Stmt] | None:
-        if self.sizes.most(loop) < self.tuning.hot_cycles:
-            return None
+    def reshape_loop(self, loop: ir.Loop, repeats: float, is_outermost: bool) -> list[ir.Stmt]:
+        """Statements that do what the loop does in less time, if there are any."""
+        if loop in self._reshaped or self.sizes.most(loop) * repeats < self.tuning.hot_cycles:
+            return []
         caches = [self.tuning.stripe_bytes, self.tuning.stream_bytes // (2 * self.tuning.threads)]
-        return tile_time(loop, self.aliases, caches)
+        found = tile_time(loop, self.aliases, caches) if is_outermost else None
+        found = found or skew_rows(loop, self.aliases) or []
+        self._reshaped.update(each for statement in found for each in ir.walk(statement))
+        return found
 
     def _in_bands(self, sweep: ir.Sweep, plan: Plan) -> tuple[list[ir.Stmt], ir.Sweep] | None:
         """A matrix whose rows are a single vector is walked in order anyway."""
@@ -295,14 +301,14 @@ class Planner:
             if isinstance(s, ir.Sweep | ir.Loop | ir.Scan) and s not in sweep.scans:
                 chains += s.binds
         ops = (s for s in sharing.statements if isinstance(s, ir.Op))
-        has_math = any(ir.OPS[s.op].cost >= _MATH_COST for s in ops)
+        has_math = any(is_math(s) for s in ops)
         has_copies = any(isinstance(s, RowCopy) for s in sharing.statements)
         has_updates = any(isinstance(s, ir.Accumulate) for s in sharing.statements)
         if not (chains or has_math or has_copies or has_updates) or sweep.scans or sweep.segment:
             return 1
         live = sum(self.costs.registers(var.dtype, plan.width) for var in chains)
         # Idle lanes cost nothing while a short inner loop waits for its own results.
-        waste = 1.1 if sharing.is_innermost or len(sharing.statements) > 24 else 1.35
+        waste = 1.1 if sharing.is_innermost or len(sharing.statements) > 40 else 1.35
         for factor in (4, 2):
             if (
                 live * factor <= self.tuning.machine.vector_registers / 2

@@ -36,7 +36,7 @@ class Window:
 
     @staticmethod
     def open(context: Context, rows: ir.Sweep, row: ir.Sweep) -> "Window | None":
-        """A window, if the values of `row`, a statement of `rows`, depend only on flat positions."""
+        """A window, if what `row`, a statement of `rows`, folds depends only on flat positions."""
         if not row.segment or len(row.indices) > 1 or row.scans or ir.effects(row).writes:
             return None
         mean = max(row.segment.total.estimate() // likely_extents(rows)[-1], 1)

@@ -45,7 +45,7 @@ def _transpose(context: Context, s: RowCopy, outside: Place) -> None:
 
 
 def _shuffle_short_rows(context: Context, s: RowCopy, outside: Place) -> None:
-    """Rows that lie end to end are read and written as whole vectors, a register's worth at once."""
+    """Rows that lie end to end are moved as whole vectors, as many rows at once as lanes."""
     code, gang, element = context.code, context.gang, outside.element
     lanes, length = context.machine.vector_bytes // s.array.dtype.itemsize, s.row.size.interval[1]
     assert gang.var is not None

@@ -18,8 +18,11 @@ _EXACT_IN_DOUBLE = 2**52
 class Arithmetic:
     """Writes ops into a function. `definitions` collects the math functions that they call."""
 
-    def __init__(self, code: Code, machine: Machine, definitions: list[str]) -> None:
+    def __init__(
+        self, code: Code, machine: Machine, definitions: list[str], inlines_math: bool
+    ) -> None:
         self.code, self.machine, self.definitions = code, machine, definitions
+        self.inlines_math = inlines_math
         self._factors: dict[Value, Sequence[Value]] = {}
 
     def op(self, s: Op, operands: Sequence[Value], mask: Value | None) -> Value:
@@ -35,13 +38,14 @@ class Arithmetic:
             return self._bitcast(operands[0], s.result.dtype)
         if s.op in ("quot", "rem"):
             return self._divide(s, operands[0], operands[1], mask)
-        if OPS[s.op].spelling("llvm", dtype) == MATH:
+        if is_math(s):
             values = code.alike(*operands)
-            if values[0].lanes > 1:
+            lanes = values[0].lanes
+            if lanes > 1:
                 values = [code.select(mask, value, 1) for value in values]
-            symbol, text = mathlib.define(s.op, dtype, values[0].lanes, self.machine)
+            symbol, text = mathlib.define(s.op, dtype, lanes, self.machine, self.inlines_math)
             self.definitions.append(text)
-            return code.call(values[0].element, symbol, *values, lanes=values[0].lanes)
+            return code.call(values[0].element, symbol, *values, lanes=lanes)
         return self.plain(s.op, dtype, operands)
 
     def _in_32_bits(self, s: Op, operands: Sequence[Value], mask: Value | None) -> Value:
@@ -125,6 +129,10 @@ class Arithmetic:
             safe = [dividend, code.select(mask, divisor, 1)]
             result.set(self.plain(s.op, dtype, safe) if is_large else by_doubles())
         return result.get()
+
+
+def is_math(s: Op) -> bool:
+    return MATH in OPS[s.op].llvm.values()
 
 
 def _fits_32_bits(s: Op) -> bool:

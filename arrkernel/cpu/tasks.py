@@ -156,7 +156,7 @@ class Team:
                 )
         first, mask, count = (v and self._capture(v) for v in (gang.first, gang.mask, gang.count))
         worker.gang = replace(gang, first=first, mask=mask, count=count, streams=frozenset())
-        worker.may_thread, worker.repeats = False, context.repeats
+        worker.may_thread, worker.repeats, worker.depth = False, context.repeats, context.depth
         worker.outermost, worker.aligned = context.outermost, context.aligned
         worker.from_index = context.from_index
 

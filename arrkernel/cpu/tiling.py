@@ -55,7 +55,7 @@ def jam(sweep: ir.Sweep, copies: int, written: set[ir.Array]) -> list[ir.Stmt]:
         copiers = [ir.Rewriter(b, {var: first + number}) for number in range(copies)]
         _interleave(b, sweep.body, copiers, written)
         for fold in sweep.folds:
-            values = copiers[0].each(fold.values)
+            values: Sequence[ir.Atom] = copiers[0].each(fold.values)
             for copier in copiers[1:]:
                 values = ir.apply(b, fold.operator, values, copier.each(fold.values))
             grouped.fold(fold.operator, values)
@@ -68,8 +68,8 @@ def jam(sweep: ir.Sweep, copies: int, written: set[ir.Array]) -> list[ir.Stmt]:
         totals = [
             ir.apply(b, f.operator, sofar, f.results) for f, sofar in zip(single.folds, totals)
         ]
-    for fold, values in zip(sweep.folds, totals):
-        for result, value in zip(fold.results, values):
+    for fold, total in zip(sweep.folds, totals):
+        for result, value in zip(fold.results, total):
             b.emit(ir.Op(result, "bitcast", (value,)))
     return b.statements
 

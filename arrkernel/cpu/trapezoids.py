@@ -58,7 +58,8 @@ def _stencil_of(loop: ir.Loop, aliases: ir.Aliases) -> _Stencil | None:
             continue
         if not isinstance(s, ir.Sweep) or s.folds or s.scans:
             return None
-        read, wrote = set(), set()
+        read: set[int] = set()
+        wrote: set[int] = set()
         for access in ir.walk(s):
             if isinstance(access, ir.Alloc | ir.View | ir.Accumulate) or (
                 isinstance(access, ir.Store) and access.contested

@@ -23,7 +23,7 @@ class Tuning:
     """Work beyond this much a thread is cut into further tasks, to balance the load."""
     tile_points: int = 16_384
     """The points of a threaded scan that are read twice, the second time from the cache."""
-    stream_bytes: int = field(default_factory=lambda: cache_bytes(3) * 3 // 4)
+    stream_bytes: int = field(default_factory=lambda: min(cache_bytes(3), 32 << 20) * 3 // 4)
     """Outputs of this size bypass the cache."""
     stripe_bytes: int = field(default_factory=lambda: cache_bytes(2) * 5 // 8)
     """The rows on which a stencil takes several time steps at once."""

@@ -87,9 +87,9 @@ def compress(
     row = code.offset(
         Value(f"@packing{lanes}", "ptr"), "i64", code.resize(bits_of(code, mask), "i64")
     )
-    picks = code.resize(code.load(row, "i8", 8), "i32")
+    order = code.resize(code.load(row, "i8", 8), "i32")
     words = code.pure("i32", 8, f"bitcast {vector} to <8 x i32>")
-    moved = code.call("i32", "llvm.x86.avx2.permd", words, picks, lanes=8)
+    moved = code.call("i32", "llvm.x86.avx2.permd", words, order, lanes=8)
     return code.pure(vector.element, lanes, f"bitcast {moved} to {vector.type}")
 
 

@@ -1,4 +1,4 @@
-"""Stencils that take several steps on a stripe at a time give exactly what the plain loop gives."""
+"""Stencils run by stripes, and tables run as wavefronts, give exactly what plain loops give."""
 
 import numpy as np
 import pytest
@@ -63,7 +63,7 @@ def test_stripes_agree_with_the_plain_loop(build):
     b, arrays = ir.Builder(), [ir.Array(name, UINT32, [ROWS, 3]) for name in "uvw"]
     results = build(b, *arrays)
     program = ir.Program("stencil", (ROWS, TRIPS, *arrays), b.finish(results))
-    is_tiled = Planner(program, TUNING).tile_time(program.body.body[-1]) is not None
+    is_tiled = bool(Planner(program, TUNING).reshape_loop(program.body.body[-1], 1, True))
     assert is_tiled == (build is not with_a_fixed_row)
     tiled = compile_program(program, TUNING).run
     plain = compile_program(program, Tuning(threads=1, lanes="none", hot_cycles=2**60)).run
@@ -73,3 +73,37 @@ def test_stripes_agree_with_the_plain_loop(build):
             got, want = start.copy(), start.copy()
             np.testing.assert_equal(tiled(rows, trips, *got), plain(rows, trips, *want))
             np.testing.assert_array_equal(got, want)
+
+
+@pytest.mark.parametrize(
+    ("neighbours", "is_skewed"),
+    [
+        ([(-1, 0), (-1, -1)], True),
+        ([(-1, 1), (1, -1), (0, 1), (-2, 1)], True),
+        ([(-1, 9)], False),
+    ],
+)
+def test_wavefronts_agree_with_the_plain_loop(neighbours, is_skewed):
+    columns = ir.Var("columns", ir.INT64, (8, 1000), 100)
+    b, table = ir.Builder(), ir.Array("table", UINT32, [TRIPS + 3, columns + 10])
+
+    def row(i):
+        def cell(j, left):
+            value = ir.Term(b, left)
+            for down, across in neighbours:
+                value = value * 31 + b.load(table, [i + 2 + down, j + 1 + across])
+            b.store(table, [i + 2, j + 1], value.atom)
+            return [value.atom]
+
+        b.loop(columns, [b.load(table, [i + 1, 1])], cell)
+
+    b.loop(TRIPS, [], row)
+    program = ir.Program("table", (TRIPS, columns, table), b.finish())
+    assert bool(Planner(program, TUNING).reshape_loop(program.body.body[-1], 1, True)) == is_skewed
+    run = compile_program(program, TUNING).run
+    for sizes in [(0, 8), (1, 8), (3, 8), (5, 9), (7, 40)]:
+        got = np.random.default_rng(0).integers(0, 2**32, np.add(sizes, (3, 10)), np.uint32)
+        want = got.copy()
+        run(*sizes, got)
+        ir.interpret(program, *sizes, want)
+        np.testing.assert_array_equal(got, want)

@@ -52,7 +52,7 @@ _NEED_FMA = {"sin", "cos", "tan", "pow", "cbrt", "fmod", "erfc"}
 
 @cache
 def define(
-    name: str, dtype: DTypeLike, lanes: int, machine: Machine | None = None
+    name: str, dtype: DTypeLike, lanes: int, machine: Machine | None = None, inlined: bool = True
 ) -> tuple[str, str]:
     """The symbol (without "@") and the text of a function, to be added with `engine.join`.
 
@@ -67,5 +67,6 @@ def define(
     else:
         result = FUNCTIONS[name](*parameters)
     signature = f"{result.type} @{body.symbol}({', '.join(map(str, parameters))})"
-    lines = [f"define internal {signature} alwaysinline nounwind {{", *body.lines]
+    attribute = "alwaysinline" if inlined else "noinline"
+    lines = [f"define internal {signature} {attribute} nounwind {{", *body.lines]
     return body.symbol, "\n".join([*body.definitions, *lines, f"  ret {result}", "}"])
