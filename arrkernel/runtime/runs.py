@@ -148,7 +148,7 @@ class Run:
         key = (id(notes), *key)
         if key not in self._noted:
             self._noted.add(key)
-            if span.file != self.report.file and span.text:
+            if span.text and span.file != self.report.file:
                 reason += f" (in the call, at line {span.line}: `{span.text.strip()}`)"
             notes.append(Fallback(self._line_of(span), reason, span))
 

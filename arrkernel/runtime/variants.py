@@ -22,6 +22,7 @@ from arrkernel.runtime.cost import Worth
 from arrkernel.runtime.report import MOST_EVENTS, RegionReport, Report
 from arrkernel.runtime.runs import Run, current
 
+_MOST_BALLAST = 5000
 TOO_DEEP = "the code is nested too deeply to compile; give its parts names of their own"
 _TRAPPING = "np.errstate or np.seterr traps floating-point errors, which compiled code cannot do"
 _TOO_SMALL = (
@@ -47,7 +48,7 @@ class _Compiling:
         try:
             if self._was_collecting.pop():
                 gc.enable()
-                gc.collect(0)  # The compiler's garbage holds frames, and they hold users' arrays.
+                _bring_on_a_collection()
         finally:
             self._lock.release()
 
@@ -60,6 +61,13 @@ class _Compiling:
         if any(self._was_collecting):
             gc.enable()
         self._lock, self._was_collecting = threading.RLock(), []
+
+
+def _bring_on_a_collection() -> None:
+    """The compiler's garbage holds frames, and they hold users' arrays. Allocating makes Python
+    collect by its own rules; `gc.collect(0)` would stop it from ever reaching older objects."""
+    due = gc.get_threshold()[0] - gc.get_count()[0] + 2
+    _ballast = [{0} for _ in range(min(due, _MOST_BALLAST))]
 
 
 compiling = _Compiling()

@@ -184,6 +184,15 @@ def test_memory_is_flat_over_runs(notebook):
     assert growth(lambda _: notebook.cell(code), 50, 2000) < 50_000
 
 
+def test_old_garbage_is_still_collected():
+    names = {"x": np.ones(2)}
+    collections = lambda: sum(generation["collections"] for generation in gc.get_stats()[1:])
+    before = collections()
+    for number in range(100):
+        run_cell(f"y = (x * {number} + x).sum()", names, target="interpreter")
+    assert collections() > before
+
+
 def test_memory_is_flat_over_cells():
     names = {"x": np.ones(1000), "np": np}
     cell = lambda number: run_cell(f"y = x * 2  # {number}", names, target="interpreter")
