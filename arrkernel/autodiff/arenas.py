@@ -1,11 +1,14 @@
 """Arrays whose sharing of memory matters, as in `y = a if c else b; y *= 2; return a.sum()`.
 
 A *family* is all the names that may reach some memory. Its arrays are laid end to end in one flat
-array, the *arena*, and each name becomes an integer: where in the arena it points.
+array, the *arena*, and each name becomes an integer: where in the arena it points. An allocation in a
+loop has a few slots there, and takes one to which no carried name points.
 """
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
+from operator import or_
 from typing import Any
 
 from arrkernel.autodiff.emit import points
@@ -15,7 +18,6 @@ from arrkernel.errors import Span
 from arrkernel.ir import (
     ZERO,
     Accumulate,
-    Aliases,
     Alloc,
     Array,
     Atom,
@@ -25,8 +27,10 @@ from arrkernel.ir import (
     Load,
     Loop,
     Rewriter,
+    Stmt,
     Store,
     Sweep,
+    Term,
     Var,
     View,
     dense_strides,
@@ -39,23 +43,35 @@ class _Family:
     names: set[Array]
     outer: list[Array]  # Those from outside the block that has the arena.
     starts: dict[Array, Atom]  # Of each array that has memory of its own.
+    slots: dict[Array, int]
     arena: Array
 
 
 def in_arenas(
     b: Builder, block: Block, entangled: Mapping[Array, Span | None], private: Collection[Array]
 ) -> Block:
-    aliases, homes = Aliases(block), {}
+    links = [pair for s in walk(block) for pair in _assignments(s) if isinstance(pair[0], Array)]
+    homes: dict[Block, list[_Family]] = {}
     placed: set[Array] = set()
     for array, span in entangled.items():
         if array not in placed:
             names = {array}
-            while (wider := aliases.closure(names)) != names:
-                names = wider
+            while (
+                wider := {x for pair in links if not names.isdisjoint(pair) for x in pair} - names
+            ):
+                names |= wider
             placed |= names
             home = _home(block, names)
             homes.setdefault(home, []).append(_family(home, names, span))
     return _Addresser(b, homes, private).block(block)
+
+
+def _assignments(s: Stmt) -> list[tuple[Any, Any]]:
+    if isinstance(s, View):
+        return [(s.array, s.base)]
+    sources = [body.results for body in bodies(s)]
+    sources += [s.initial, s.carried] if isinstance(s, Loop) else []
+    return [pair for values in sources for pair in zip(s.binds, values)]
 
 
 def _home(block: Block, names: set[Array]) -> Block:
@@ -75,13 +91,15 @@ def _family(home: Block, names: set[Array], span: Span | None) -> _Family:
     passed = dict.fromkeys(array for s in statements for array in pointer_sources(s))
     outer = [array for array in passed if array in names and array in home.free]
     own = [s.array for s in statements if isinstance(s, Alloc) and s.array in names]
-    repeating = (
-        s
-        for s in statements
-        if isinstance(s, Sweep) or (isinstance(s, Loop) and not names.isdisjoint(s.carried))
-    )
+    slots = dict.fromkeys((*outer, *own), 1)
+    swept = False
+    for s in statements:
+        for x in walk(s) if isinstance(s, Sweep | Loop) else ():
+            if isinstance(x, Alloc) and x.array in names:
+                swept |= isinstance(s, Sweep)
+                slots[x.array] += len(names.intersection(getattr(s, "carried", ())))
     if (
-        any(isinstance(x, Alloc) and x.array in names for s in repeating for x in walk(s))
+        swept
         or any(not home.free.issuperset(array.size.variables) for array in own)
         or any(array.strides != dense_strides(array.shape, array.order) for array in outer)
     ):
@@ -92,9 +110,9 @@ def _family(home: Block, names: set[Array], span: Span | None) -> _Family:
         )
     starts, size = {}, ZERO
     for array in (*outer, *own):
-        starts[array], size = size, size + array.size  # type: ignore[assignment]
+        starts[array], size = size, size + array.size * slots[array]  # type: ignore[assignment]
     first = next(iter(starts))
-    return _Family(names, outer, dict(starts), Array(first.name, first.dtype, [size]))
+    return _Family(names, outer, dict(starts), slots, Array(first.name, first.dtype, [size]))
 
 
 class _Addresser(Rewriter):
@@ -105,6 +123,7 @@ class _Addresser(Rewriter):
         self.homes, self.private = homes, private
         self.families = {name: f for found in homes.values() for f in found for name in f.names}
         self.pointers = {name: Var(name.name) for name in self.families}
+        self.carried: list[Any] = []  # By the enclosing loops.
 
     def address(self, array: Array, indices: Sequence[Atom]) -> tuple[Any, Any]:
         """An access, in old terms, as one to the arena."""
@@ -137,7 +156,19 @@ class _Addresser(Rewriter):
     def alloc(self, s: Alloc) -> None:
         if s.array not in self.families:
             super().alloc(s)
-        elif s.fill is not None:
+            return
+        family = self.families[s.array]
+        size, place = self.value(s.array.size), self.value(family.starts[s.array])
+        taken = [
+            Term(self.b, self.value(self.pointers[x])) for x in self.carried if x in family.names
+        ]
+        free = place
+        for slot in range(1, family.slots[s.array]):
+            start = place + (slot - 1) * size
+            is_taken = reduce(or_, ((at >= start) & (at < start + size) for at in taken))
+            free = (is_taken & Term(self.b, free).eq(start)).select(start + size, free).atom
+        self.values[self.pointers[s.array]] = free
+        if s.fill is not None:
             self.fill(s.array, lambda at: self.value(s.fill))
 
     def view(self, s: View) -> None:
@@ -160,7 +191,9 @@ class _Addresser(Rewriter):
         fields = {
             name: self.pointed(getattr(s, name)) for name in ("carried", "initial", "results")
         }
+        outer, self.carried = self.carried, [*self.carried, *s.carried]
         super().loop(replace(s, body=Block(s.body.body, self.pointed(s.body.results)), **fields))  # type: ignore[arg-type]
+        self.carried = outer
 
     def branch(self, s: If) -> None:
         then, otherwise = (Block(arm.body, self.pointed(arm.results)) for arm in bodies(s))

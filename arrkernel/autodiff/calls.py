@@ -116,6 +116,10 @@ def _trace(
     finally:
         ctx.differentiating = was_differentiating
     block = Block(tuple(statements), tuple(parts))
+    outer = [array for array in block.free if isinstance(array, Array)]
+    for array in ir.Aliases(block).closure(ir.effects(block).writes).intersection(outer):
+        reason = "the function writes to one of two arrays that share memory; copy one of them"
+        ctx.require_apart(array, [other for other in outer if other is not array], reason)
     return _Trace(
         block, inputs, arguments, outputs, rebuild, extras, rebuild_aux if has_aux else None
     )

@@ -482,6 +482,16 @@ def swapped_and_read_by_the_old_name(x):
     return weighed(first) + weighed(u * v)
 
 
+@case((3, 4))
+def writing_through_a_row_of_an_older_array(x):
+    row = x[0] * 2
+    for t in range(3):
+        older, x = x, np.sin(x * row)
+        row = older[t] if t % 2 else x[t]
+        row *= x[0]
+    return weighed(x) + weighed(older)
+
+
 @case((5,), (7,))
 def scatter_in_a_loop(x, values):
     y = x.copy()
