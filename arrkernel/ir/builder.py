@@ -73,6 +73,7 @@ class OpenSweep:
     """A sweep whose body is being built."""
 
     indices: tuple[Var, ...]
+    span: Span | None = None
     folds: list[Fold] = field(default_factory=list)
 
     def fold(
@@ -80,7 +81,7 @@ class OpenSweep:
     ) -> tuple[Var, ...]:
         """Fold atoms of the body's own block. The results can be used once the sweep is closed."""
         results = tuple(Var("", value.dtype, interval) for value in values)
-        self.folds.append(Fold(results, operator, tuple(values)))
+        self.folds.append(Fold(results, operator, tuple(values), span=self.span))
         return results
 
 
@@ -295,7 +296,7 @@ class Builder:
             yield OpenSweep(())
             return
         with self.scope() as statements:
-            sweep = OpenSweep(tuple(self.counter(size, "") for size in sizes))
+            sweep = OpenSweep(tuple(self.counter(size, "") for size in sizes), span)
             yield sweep
         body = Block(tuple(statements))
         self.emit(Sweep(sweep.indices, sizes, body, tuple(sweep.folds), segment, span=span))

@@ -195,6 +195,7 @@ class Fold(Node):
     results: tuple[Var, ...]
     operator: Operator
     values: tuple[Atom, ...]
+    span: Span | None = field(default=None, kw_only=True)
     BINDS = ("results",)
 
 

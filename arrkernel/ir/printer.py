@@ -194,7 +194,7 @@ class _Printer:
         self.depth += 1
         for fold in s.folds:
             head = f"{self.assign(fold.results)}fold"
-            self.combining(head, fold.operator, self.list(fold.values), s.span)
+            self.combining(head, fold.operator, self.list(fold.values), fold.span or s.span)
         self.depth -= 1
         self.open_indices = outer
 

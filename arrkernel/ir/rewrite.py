@@ -122,7 +122,7 @@ class Rewriter:
 
     def fold(self, fold: Fold) -> Fold:
         operator, values = self.operator(fold.operator), self.each(fold.values)
-        return Fold(self.fresh(fold.results), operator, values)
+        return Fold(self.fresh(fold.results), operator, values, span=fold.span or self.b.span)
 
     def sweep(self, s: Sweep) -> None:
         segment = s.segment and Segment(self.value(s.segment.start), self.value(s.segment.total))

@@ -17,7 +17,7 @@ from arrkernel.ir import (
     walk,
 )
 from arrkernel.optimise.clusters import keeps_order
-from arrkernel.optimise.cost import arithmetic, is_speculatable
+from arrkernel.optimise.cost import Machine, arithmetic, is_speculatable
 from arrkernel.optimise.footprints import accesses
 from arrkernel.optimise.structure import (
     Restructurer,
@@ -28,6 +28,7 @@ from arrkernel.optimise.structure import (
 )
 
 _MOST_SUNK = 4  # Cost of the scalar code that may move into an inner sweep.
+_LONG_ROW = 128
 _FAR = 64  # A stride at which little is left of locality.
 
 
@@ -35,8 +36,8 @@ def flatten_nests(program: Program) -> Program:
     return _Flattener(program).run()
 
 
-def collapse_axes(program: Program) -> Program:
-    return _Collapser(program).run()
+def collapse_axes(program: Program, machine: Machine) -> Program:
+    return _Collapser(program, machine).run()
 
 
 class _Flattener(Restructurer):
@@ -88,8 +89,17 @@ def _in_memory_order(s: Sweep) -> Sweep:
 class _Collapser(Restructurer):
     """Two axes become one where every array is contiguous across them, through flat views."""
 
+    def __init__(self, program: Program, machine: Machine) -> None:
+        super().__init__(program)
+        self.machine = machine
+
+    def keeps_rows(self, s: Sweep) -> bool:
+        """A CPU gains nothing from joining long rows, and tiles loops over them in time."""
+        is_stepped = self.loop_depth > 0 and not self.machine.is_gpu
+        return is_stepped and s.extents[-1].estimate() >= _LONG_ROW
+
     def statement(self, s: Stmt) -> None:
-        if isinstance(s, Sweep) and self.sweep_depth == 0:
+        if isinstance(s, Sweep) and self.sweep_depth == 0 and not self.keeps_rows(s):
             while (collapsed := self.collapse_one(s)) is not None:
                 s = collapsed
         self.b.adopt(s)

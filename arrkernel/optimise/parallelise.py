@@ -1,6 +1,6 @@
 """Loops to sweeps: a counted loop runs in parallel if its trips only meet in reductions.
 
-Each carried scalar must be a reduction, or merely keep the last value assigned to it. Each written
+Each carried scalar must be a reduction, keep a record, or merely keep the last value assigned to it. Each written
 array must be touched at different elements by different trips, or only be accumulated into.
 """
 
@@ -27,14 +27,15 @@ from arrkernel.ir import (
     Sweep,
     Var,
     effects,
+    inline,
     primitive,
 )
 from arrkernel.optimise.cost import deepest_points, inner_sweeps, points
 from arrkernel.optimise.footprints import footprints, stay_apart
+from arrkernel.optimise.records import find_record
 from arrkernel.optimise.reductions import (
     reduction_op,
     with_accumulations,
-    with_float_extrema,
     with_stamp,
 )
 from arrkernel.optimise.structure import Restructurer, alias
@@ -61,7 +62,10 @@ class _Paralleliser(Restructurer):
         is_wide_inside = deepest_points(s) >= _WIDE_BODY * points(s) and self.sweep_depth == 0
         if points(s) < self.rows_to_fill and is_wide_inside and inner_sweeps(s):
             return False
-        s = with_float_extrema(s)
+        records = []
+        while record := find_record(self.b, s):
+            records.append(record)
+            s = record.loop
         roles: list[str | Atom] = []  # A reduction's op, or the stamp of a last value.
         for position in range(len(s.carried)):
             if op := reduction_op(s, position):
@@ -74,17 +78,17 @@ class _Paralleliser(Restructurer):
         if (independent := self.with_independent_trips(s)) is None:
             return False
         s, body = independent, list(independent.body.body)
-        folds, after = [], []
+        folds, after = [record.fold for record in records], []
         entries: Any = zip(s.carried, s.initial, s.body.results, s.results, roles)
         for carried, initial, value, result, role in entries:
             total = result.fresh()
             if isinstance(role, str):
                 operator = primitive(role, carried.dtype)
-                folds.append(Fold((total,), operator, (value,)))
+                folds.append(Fold((total,), operator, (value,), span=s.span))
                 after.append(Op(result, role, (initial, total), span=s.span))
             else:
                 operator, stamp, is_assigned = self.latest(carried.dtype), Var(""), Var("", BOOL)
-                folds.append(Fold((stamp, total), operator, (role, value)))
+                folds.append(Fold((stamp, total), operator, (role, value), span=s.span))
                 after.append(Op(is_assigned, "le", (ZERO, stamp), span=s.span))
                 after.append(Op(result, "select", (is_assigned, total, initial), span=s.span))
             body.insert(0, alias(carried, operator.neutral[-1]))
@@ -94,6 +98,9 @@ class _Paralleliser(Restructurer):
         self.b.adopt(Sweep((s.index,), (extent,), Block(tuple(body)), tuple(folds), span=s.span))
         for statement in after:
             self.b.adopt(statement)
+        for record in records:
+            for result, value in zip(record.results, inline(self.b, record.update, {})):
+                self.b.adopt(alias(result, value))
         if updates:
             self.b.branch(self.b.op("lt", ZERO, extent), lambda: self.update(updates))
         return True
@@ -134,7 +141,7 @@ class _Paralleliser(Restructurer):
             if x.arrays[0] in s.free and all(s.free.issuperset(at.variables) for at in x.indices):
                 total = Var("", x.values[0].dtype)
                 body.remove(x)
-                folds.append(Fold((total,), x.operator, x.values))
+                folds.append(Fold((total,), x.operator, x.values, span=x.span))
                 updates.append(replace(x, values=(total,)))
         return updates
 

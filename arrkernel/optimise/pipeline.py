@@ -75,7 +75,7 @@ def optimise(
         run("interchange", lambda p: _interchange(p, machine.is_gpu, decisions))
     if Loop in kinds:
         run("carry recurrences", carry_recurrences, tidy=True)
-    run("flatten", lambda p: collapse_axes(flatten_nests(p)))
+    run("flatten", lambda p: collapse_axes(flatten_nests(p), machine))
     if not machine.is_gpu:
         run("split borders", split_borders, tidy=True)
     run("hoist", lambda p: _without_leftovers(p, hoist_invariants(p)))

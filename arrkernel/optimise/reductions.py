@@ -1,6 +1,5 @@
 """Recognising what a loop accumulates: in a carried scalar, or in an array's elements."""
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -23,7 +22,6 @@ from arrkernel.ir import (
     variables_of,
 )
 from arrkernel.ir.operators import PRIMITIVES
-from arrkernel.ir.values import BOOL
 from arrkernel.optimise.structure import with_blocks
 
 
@@ -170,34 +168,6 @@ def with_stamp(s: Loop, position: int) -> tuple[Loop, Atom] | None:
     stamp = body.results[-1]
     assert isinstance(stamp, Atom)
     return replace(s, body=Block(body.body, s.body.results)), stamp
-
-
-def with_float_extrema(s: Loop) -> Loop:
-    """Python's `max(best, x)` skips a NaN `x`, so it is `maximum` with NaN as minus infinity."""
-    compares: dict[Atom, Op] = {
-        x.result: x
-        for x in s.body.body
-        if isinstance(x, Op) and x.op in ("lt", "le") and x.args[0].dtype.kind == "f"
-    }
-    body: list[Stmt] = []
-    replaced = set()
-    for x in s.body.body:
-        test = compares.get(x.args[0]) if isinstance(x, Op) and x.op == "select" else None
-        if test and isinstance(x, Op) and x.args[2] in s.carried and {*test.args} == {*x.args[1:]}:
-            _, value, best = x.args
-            op, neutral = ("max", -math.inf) if test.args[0] is best else ("min", math.inf)
-            is_number, term = Var("", BOOL), Var("", value.dtype)
-            body += [
-                Op(is_number, "eq", (value, value), span=x.span),
-                Op(term, "select", (is_number, value, Const(neutral, value.dtype)), span=x.span),
-                replace(x, op=op, args=(best, term)),
-            ]
-            replaced.add(test)
-        else:
-            body.append(x)
-    used = Block(tuple(x for x in body if x not in replaced), s.body.results).free
-    body = [x for x in body if x not in replaced or x.binds[0] in used]
-    return replace(s, body=Block(tuple(body), s.body.results)) if replaced else s
 
 
 def with_accumulations(block: Block, array: Array) -> Block:

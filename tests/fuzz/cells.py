@@ -342,6 +342,8 @@ class _Writer:
         total = self.fresh("s")
         forms = [f"{element(target)} = {term}", f"{total} = max({total}, {term})"]
         forms += [f"{total} = {term}"]
+        record = f"{total}, k = {term}, {indices[-1]} % 4"
+        forms += [f"if {term} {self.pick(['<', '>', '>='])} {total}: {record}"]
         if not is_float:
             forms += [f"{element(target)} += {term}", f"{total} += {term}"]
         body = ""

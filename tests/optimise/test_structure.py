@@ -160,7 +160,17 @@ def even_elements_from_odd_ones(x):
         x[i] = x[i + 1]
 
 
-@becomes("S", REALS)
+@becomes("L", VECTOR)
+def a_record_of_a_running_total(x):
+    total, best, total_then = x[0], x[0], x[0]
+    for i in range(len(x)):
+        total += x[i]
+        if x[i] > best:
+            best, total_then = x[i], total
+    return total_then
+
+
+@becomes("S[S]", REALS)
 def scalar_reductions(x):
     total, best, count = 0.0, -1.0, 0
     for i in range(x.shape[0]):
@@ -170,6 +180,25 @@ def scalar_reductions(x):
             if x[i, j] > 0.5:
                 count += 1
     return float(total), float(best), count
+
+
+@becomes("S[S]", np.where(REALS > 0.9, np.nan, REALS.round(1)))
+def the_first_record(x):
+    best, row, column = -1, -1, -1
+    for i in range(x.shape[0]):
+        for j in range(x.shape[1]):
+            if x[i, j] > best:
+                best, row, column = x[i, j], i, j
+    return best, row, column
+
+
+@becomes("S", VECTOR)
+def the_first_low_integer(x):
+    low, where = x[0], 0
+    for i in range(len(x)):
+        if x[i] < low:
+            low, where = x[i], i
+    return low, where
 
 
 @becomes("S", VECTOR)
