@@ -18,6 +18,7 @@ from arrkernel.cpu.code import Code, Value, constant, element_of
 from arrkernel.cpu.engine import Support
 from arrkernel.cpu.ownership import Pointer, Slots
 from arrkernel.cpu.planner import Planner
+from arrkernel.cpu.reshaping import Reshaper
 from arrkernel.cpu.scalars import Arithmetic, is_math
 from arrkernel.cpu.tuning import Tuning
 from arrkernel.cpu.uniformity import varying_in
@@ -70,6 +71,7 @@ class Module:
         self.inlines_math = len(list(math_calls)) <= _MOST_INLINED_MATH
         self.tuning = tuning
         self.planner = Planner(program, tuning)
+        self.reshaper = Reshaper(self.planner)
         self.definitions: list[str] = []
         self.checks: list[ir.Check] = []
         self.notes: list[str] = []  # How each sweep runs, in words.

@@ -136,11 +136,9 @@ class Emitter(Context):
         under = Lanes()
         if self.gang.lanes > 1:
             under = Lanes(self.gang.lanes, self.gang.var, self.varying_in(s))
-        else:
-            setup, shape = self.planner.reshape(s, self.repeats, self.outermost is None)
-            if shape is not s:
-                self.block(ir.Block((*setup, shape)))
-                return
+        elif shape := self.module.reshaper.sweep(s, self.repeats, self.outermost is None):
+            self.block(ir.Block(tuple(shape)))
+            return
         plan = self.planner.plan(s, self.repeats, under, self.may_thread)
         stages = (
             stages_of(s, self.planner.aliases) if plan.thread_axis is not None and s.scans else []
@@ -301,10 +299,8 @@ class Emitter(Context):
         return len(block.body) <= 24
 
     def _loop(self, s: ir.Loop) -> None:
-        is_outermost = self.outermost is None
-        if self.gang.lanes == 1 and (
-            shape := self.planner.reshape_loop(s, self.repeats, is_outermost)
-        ):
+        reshaper, is_outermost = self.module.reshaper, self.outermost is None
+        if self.gang.lanes == 1 and (shape := reshaper.loop(s, self.repeats, is_outermost)):
             for statement in shape:
                 self.statement(statement)
             return

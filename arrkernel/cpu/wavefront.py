@@ -38,7 +38,7 @@ def skew_rows(outer: ir.Loop, aliases: ir.Aliases) -> list[ir.Stmt] | None:
         """Run the rows from their columns on. `state` is their carried values, end to end."""
 
         def trip(step: ir.Var, *carried: ir.Var) -> list[Any]:
-            results = []
+            results: list[Any] = []
             for number, (row, start) in enumerate(zip(rows, starts)):
                 row.values[inner.index] = start + step
                 row.bind(

@@ -6,6 +6,7 @@ import pytest
 from arrkernel import ir
 from arrkernel.cpu import compile_program
 from arrkernel.cpu.planner import Planner
+from arrkernel.cpu.reshaping import Reshaper
 from arrkernel.cpu.tuning import Tuning
 from tests.cpu.kernels import UINT32
 
@@ -63,7 +64,7 @@ def test_stripes_agree_with_the_plain_loop(build):
     b, arrays = ir.Builder(), [ir.Array(name, UINT32, [ROWS, 3]) for name in "uvw"]
     results = build(b, *arrays)
     program = ir.Program("stencil", (ROWS, TRIPS, *arrays), b.finish(results))
-    is_tiled = bool(Planner(program, TUNING).reshape_loop(program.body.body[-1], 1, True))
+    is_tiled = bool(Reshaper(Planner(program, TUNING)).loop(program.body.body[-1], 1, True))
     assert is_tiled == (build is not with_a_fixed_row)
     tiled = compile_program(program, TUNING).run
     plain = compile_program(program, Tuning(threads=1, lanes="none", hot_cycles=2**60)).run
@@ -99,7 +100,9 @@ def test_wavefronts_agree_with_the_plain_loop(neighbours, is_skewed):
 
     b.loop(TRIPS, [], row)
     program = ir.Program("table", (TRIPS, columns, table), b.finish())
-    assert bool(Planner(program, TUNING).reshape_loop(program.body.body[-1], 1, True)) == is_skewed
+    assert (
+        bool(Reshaper(Planner(program, TUNING)).loop(program.body.body[-1], 1, True)) == is_skewed
+    )
     run = compile_program(program, TUNING).run
     for sizes in [(0, 8), (1, 8), (3, 8), (5, 9), (7, 40)]:
         got = np.random.default_rng(0).integers(0, 2**32, np.add(sizes, (3, 10)), np.uint32)
