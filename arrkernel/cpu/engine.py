@@ -17,6 +17,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cache
+from typing import ClassVar
 
 import llvmlite
 from llvmlite import binding as llvm
@@ -54,8 +55,11 @@ class Library:
         for name in exports:
             builder.export_symbol(name)
         with lock:
-            self._tracker = builder.link(_linker(), f"arrkernel{next(_library_numbers)}")
-        self._free = weakref.finalize(self, _unlink, self._tracker)
+            linker = _Linker.current()
+            self._tracker = builder.link(linker.jit, f"arrkernel{next(_library_numbers)}")
+            linker.made += 1
+            linker.alive += 1
+        self._free = weakref.finalize(self, linker.unlink, self._tracker)
         # Daemon threads may still be running this code while the interpreter exits.
         self._free.atexit = False
 
@@ -114,6 +118,7 @@ def join(*texts: str) -> str:
 
 _DECLARATION = re.compile(r"\n(?:declare [^@\n]*(@[\w.]+)|(@[\w.]+) = external ).*")
 _PIPELINE_VERSION = 1  # Raise it when the same text should give other code than is cached.
+_LIBRARIES_A_LINKER = 64
 _library_numbers = itertools.count()
 
 # A child of `fork` must not inherit LLVM in the middle of another thread's call.
@@ -172,15 +177,28 @@ def _target(machine: Machine, level: int) -> llvm.TargetMachine:
     )
 
 
-@cache
-def _linker() -> llvm.LLJIT:
-    # JITLink keeps a library's sections together, so code reaches its constants in one instruction.
-    linker = llvm.create_lljit_compiler(_target(host(), 2), use_jit_link=True)
-    # Closing it would unmap all code, under arrays and threads that outlive this module.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(linker))
-    return linker
+class _Linker:
+    """A linker keeps some kilobytes for every library that it has ever had. So it retires after a
+    while, and is closed with the last of its libraries."""
 
+    _newest: ClassVar["_Linker | None"] = None
 
-def _unlink(tracker: llvm.ResourceTracker) -> None:
-    with lock:
-        tracker.close()
+    def __init__(self) -> None:
+        # JITLink keeps a library's sections together, so code reaches its constants directly.
+        self.jit = llvm.create_lljit_compiler(_target(host(), 2), use_jit_link=True)
+        self.made = self.alive = 0
+        # Closing it at exit would unmap code under arrays and threads that outlive this module.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.jit))
+
+    @classmethod
+    def current(cls) -> "_Linker":
+        if cls._newest is None or cls._newest.made >= _LIBRARIES_A_LINKER:
+            cls._newest = cls()
+        return cls._newest
+
+    def unlink(self, tracker: llvm.ResourceTracker) -> None:
+        with lock:
+            tracker.close()
+            self.alive -= 1
+            if not self.alive and self.made >= _LIBRARIES_A_LINKER:
+                self.jit.close()
