@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from arrkernel import ir
 from arrkernel.errors import CompileError
+from arrkernel.frontend import limits
 from arrkernel.frontend.state import ABSENT, Place, now
 from arrkernel.frontend.templates import (
     Boundary,
@@ -106,9 +108,15 @@ def rule_out(ev: Evaluator, condition: Atom, holds: bool, error: CompileError) -
 
 def distribute(ev: Evaluator, values: Sequence[Any], action: Callable[..., Any]) -> Any:
     """`action(*values)`, once for each thing that a `Choice` among the values may be."""
-    choice = next((leaf for leaf in leaves(values) if isinstance(leaf, Choice)), None)
-    if choice is None:
+    choices = {leaf: None for leaf in leaves(values) if isinstance(leaf, Choice)}
+    if not choices:
         return action(*values)
+    if math.prod(len(each.choices) for each in choices) > limits.COMBINATIONS:
+        raise CompileError(
+            f"these operands may have over {limits.COMBINATIONS} combinations of types; "
+            "give each variable one type on all paths"
+        )
+    choice = next(iter(choices))
 
     def given(option: Any) -> Any:
         chosen = map_leaves(lambda leaf: option if leaf is choice else leaf, values)
@@ -161,6 +169,7 @@ class _Joiner:
         self.ev = ev
         self.arms = yes, no
         self.boundary = boundary
+        self._newest = ir.Var("")  # Whatever is older was not made by this join.
         self.results: dict[tuple[Slot, Slot], ir.Binder] = {}
 
     def slot(self, yes: Any, no: Any) -> ir.Value:
@@ -179,7 +188,7 @@ class _Joiner:
             result = self.ev.b.select(self.arms[0].condition, *pair)
         else:
             result = self._add((yes, no), pair, ir.variable_like(*pair))
-        if isinstance(result, ir.Var) and result not in pair:
+        if isinstance(result, ir.Var) and result.serial > self._newest.serial:
             self.ev.sources.setdefault(result, pair)
         return result
 

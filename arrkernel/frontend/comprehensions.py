@@ -53,7 +53,7 @@ def unrolled(ev: Evaluator, node: Comprehension, outermost: Items | None = None)
 
     def visit(generators: Sequence[ast.comprehension], items: Items) -> None:
         for position in range(_short_length(ev, items)):
-            ev.count_step()
+            ev.count_unrolled_trip()
             ev.bind(generators[0].target, items.item(Const(position)))
             if not all(is_kept(test) for test in generators[0].ifs):
                 continue

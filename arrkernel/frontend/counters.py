@@ -7,6 +7,7 @@ guess; if the guess fails, the int gets all 64 bits, and each operation checks f
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import TYPE_CHECKING
 
@@ -31,7 +32,7 @@ def justify(ev: Evaluator, held: Var, following: Atom, trips: Atom | None, name:
     low, high = held.interval
     if high >= 2**62:
         return
-    step = _largest_step(ev, following, {held: 0})
+    step = _largest_step(ev, following, held)
     if step <= _SMALL_STEP:
         ev.counters.add(held)
     elif trips is None or step * trips.interval[1] > _ROOM:
@@ -43,17 +44,23 @@ def _claim(name: str) -> str:
     return f"the int {name} stays small"
 
 
-def _largest_step(ev: Evaluator, atom: Atom, steps: dict[Var, float]) -> float:
-    """How much further from zero than the counter an atom can be. `steps` has those known."""
-    if _magnitude(atom) <= _NEAR_ZERO:
-        return 0
-    var = max(atom.variables, key=_magnitude, default=None)
-    if var is None or atom.coefficient(var) != 1:
-        return math.inf
-    if var not in steps:
-        sources = ev.sources.get(var, ())
-        steps[var] = max((_largest_step(ev, source, steps) for source in sources), default=math.inf)
-    return steps[var] + _magnitude(atom - var)
+def _largest_step(ev: Evaluator, following: Atom, held: Var) -> float:
+    """How much further from zero than `held` the next trip's value can be."""
+    steps: dict[Atom, float] = {held: 0}
+
+    def step_of(atom: Atom) -> float:
+        if _magnitude(atom) <= _NEAR_ZERO:
+            return 0
+        var = max(atom.variables, key=_magnitude, default=None)
+        if var is None or var not in steps or atom.coefficient(var) != 1:
+            return math.inf
+        return steps[var] + _magnitude(atom - var)
+
+    newer = itertools.takewhile(lambda var: var.serial > held.serial, reversed(ev.sources))
+    for var in reversed([*newer]):
+        if var.dtype == held.dtype:
+            steps[var] = max(map(step_of, ev.sources[var]))
+    return step_of(following)
 
 
 def _magnitude(atom: Atom) -> int:

@@ -67,6 +67,7 @@ class Evaluator(library.Context):
         self._statement: ast.AST | None = None
         self._nesting = 0
         self._steps = 0
+        self._unrolled = 0
         self._recursions = 0
 
     # Syntax
@@ -378,7 +379,13 @@ class Evaluator(library.Context):
         finally:
             self.b.span = outer
 
-    def count_step(self) -> None:
+    def count_unrolled_trip(self) -> None:
+        self._unrolled += 1
+        if self._unrolled > limits.UNROLLED:
+            reason = f"loops over tuples and lists unroll to over {limits.UNROLLED} trips"
+            raise self._past_limit(f"{reason}; loop over ranges or arrays")
+
+    def _count_step(self) -> None:
         self._steps += 1
         if self._steps > limits.STATEMENTS:
             raise self._past_limit(
@@ -391,7 +398,7 @@ class Evaluator(library.Context):
         self._statement = outer or node
         self.b.span = self.frame.span(node.lineno)
         try:
-            self.count_step()
+            self._count_step()
             yield
         except (CompileError, RecursionError) as error:
             raise self._blame(error, node) from None

@@ -50,6 +50,7 @@ class _Course:
 
     def unroll(self, count: int) -> None:
         for index in range(count):
+            self.ev.count_unrolled_trip()
             self.unless_stopped(partial(self.trip, Const(index)))
 
     def roll(self, done: int = 0) -> None:

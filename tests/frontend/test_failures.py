@@ -79,6 +79,8 @@ def test_what_python_would_raise_is_marked(source):
         ("y = list(numbers())", "generator"),
         ("y = fib(x[0])", "write recursion as a loop"),
         ("y = fib(n + 20)", "write recursion as a loop"),
+        ("t = (0,) * 50\nfor a in t:\n  for b in t: pass", "unroll to over"),
+        ("np.stack([x if v else 0 for v in np.tile(x, 2)])", "combinations of types"),
         ("y = rng.random(3)", "draw one array first"),
         ("y = np.random.rand(3)", "np.random.rand() does not compile; random"),
         ("f = [lambda: 1]", "function"),
