@@ -28,11 +28,10 @@ def force(monkeypatch):
 
     def install(version):
         def choose(job, sweep):
-            if (
-                len(candidates := versions.candidates(job, sweep)) == 1
-                and version not in candidates
-            ):
-                return next(iter(candidates))
+            candidates = versions.candidates(job, sweep)
+            can_tile = any(candidate.tiling for candidate in candidates)
+            if len(candidates) == 1 or (version.tiling and not can_tile):
+                return min(candidates, key=candidates.get)
             forced.append(sweep)
             return version
 

@@ -161,7 +161,8 @@ def test_tiles_of_pairs(force, tiling):
         assert counters.bank_conflicts <= 0.06 * counters.shared_accesses
 
 
-def test_tiles_keep_order_and_batches(force):
+@pytest.mark.parametrize("pieces", [1, 3])
+def test_tiles_keep_order_and_batches(force, pieces):
     def chain(a, b):
         return ark.reduce(
             compose, (a[:, :, None, :] * b[:, None, :, :], a[:, :, None, :] + b[:, None, :, :])
@@ -171,7 +172,7 @@ def test_tiles_keep_order_and_batches(force):
         a, b = a[:, :, None, :], b[:, None, :, :]
         return last(composed(a * b, a + b))
 
-    force(Version(THREAD, tiling=Tiling(2, 2, 16, 32, 1)))
+    force(Version(THREAD, tiling=Tiling(2, 2, 16, 32, 1), pieces=pieces))
     run(chain, affine_maps(2, 37, 70)[0], affine_maps(2, 33, 70)[0], reference=reference)
 
 
@@ -280,6 +281,15 @@ def test_the_last_write_of_a_scatter_wins(simulate, seed):
 
     simulate(seed=seed)
     run(scatter, whole(50, 9001), floats(9001), np.zeros((7, 6), np.float32))
+
+
+def test_a_few_writes_into_a_large_array_clear_nothing():
+    def scatter(target, places, x):
+        target[places] = x
+        return target
+
+    some = run(scatter, np.zeros(400_000, np.float32), whole(99, 5000) * 4000, floats(5000))
+    assert sum(launch.counters.bytes_written for launch in some) < 100_000
 
 
 def test_a_scatter_inside_a_group():

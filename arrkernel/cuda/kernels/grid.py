@@ -5,6 +5,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 from arrkernel.cuda.kernels import layouts, reasons
+from arrkernel.cuda.kernels.costs import ROW_BLOCK_THREADS
 from arrkernel.cuda.kernels.groups import THREAD, WARP, Group
 from arrkernel.cuda.kernels.histograms import Private, privatise
 from arrkernel.cuda.kernels.joining import Crew
@@ -23,7 +24,7 @@ from arrkernel.cuda.kernels.surveys import (
 )
 from arrkernel.cuda.kernels.teamwork import GroupCode, Totals, team_count
 from arrkernel.cuda.kernels.tiles import Tiles
-from arrkernel.cuda.kernels.versions import ROW_BLOCK_THREADS, Version, group_within
+from arrkernel.cuda.kernels.versions import Version, group_within
 from arrkernel.cuda.plan import KernelLaunch
 from arrkernel.ir import (
     ONE,

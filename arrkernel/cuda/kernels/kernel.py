@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -17,12 +18,14 @@ from arrkernel.cuda.plan import KernelLaunch, Task, Word
 from arrkernel.errors import CompileError
 from arrkernel.ir import (
     ONE,
+    Aliases,
     Array,
     Atom,
     Binder,
     Block,
     Check,
     Const,
+    Node,
     Program,
     Stmt,
     Sweep,
@@ -55,6 +58,13 @@ class Job:
 
     def scratch(self, name: str, dtype: np.dtype, count: Atom | int, zeroed: bool = False) -> Array:
         return self.sizes.host.alloc(dtype, [count], Const(0, dtype) if zeroed else None, name=name)
+
+    @cached_property
+    def aliases(self) -> Aliases:
+        return Aliases(self.task.program)
+
+    def written_by(self, node: Node) -> set[Array]:
+        return self.aliases.closure(effects(node).writes)
 
     def is_aligned(self, origin: Array) -> bool:
         return origin in self.task.aligned or origin not in self.task.program.params

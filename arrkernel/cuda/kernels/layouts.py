@@ -7,7 +7,7 @@ from enum import Enum
 
 from arrkernel.cuda.kernels.groups import SECTOR_BYTES, VECTOR_BYTES, WARP, Group, Layout
 from arrkernel.cuda.kernels.kernel import Kernel
-from arrkernel.cuda.kernels.sizes import ceiling, power_of_two_above
+from arrkernel.cuda.kernels.sizes import Sizes, ceiling, power_of_two_above
 from arrkernel.cuda.kernels.surveys import Remembered, code_size, contains, has_loops
 from arrkernel.cuda.kernels.windows import Window, Windows, find_windows
 from arrkernel.ir import ZERO, Alloc, Const, Operator, Sweep, product
@@ -147,19 +147,22 @@ def _floor_power(count: int) -> int:
     return 1 << max(count.bit_length() - 1, 0)
 
 
-def most_items(surveys: Sequence[Survey], threads: int) -> int:
-    """How much of a row a thread can keep, with the registers that a block of `threads` leaves."""
-    if any(_is_one_at_a_time(s.sweep) for s in surveys):
-        return 1
+def fits_registers(
+    sizes: Sizes, surveys: Sequence[Survey], group: Group, threads: int
+) -> int | None:
+    """The most points that sweeps of one extent can have, if a group in a block of `threads` has
+    the registers to keep them all."""
     registers = 32 if threads > 512 else 64 if threads > 256 else 80
     code = sum(code_size(s.sweep.body) + 1 for s in surveys)
-    return max(min(_MOST_ITEMS, registers // words_per_item(surveys), _MOST_ROW_CODE // code), 1)
+    items = min(_MOST_ITEMS, registers // words_per_item(surveys), _MOST_ROW_CODE // code)
+    if items == 0 or any(_is_one_at_a_time(s.sweep) for s in surveys):
+        items = 1
+    return sizes.capacity(product(surveys[0].sweep.extents), items * group.size)
 
 
 def whole_layout(kernel: Kernel, surveys: Sequence[Survey], group: Group) -> Layout | None:
     """The layout in which one chunk covers sweeps of one extent, if their registers allow it."""
-    most = most_items(surveys, kernel.threads)
-    capacity = kernel.sizes.capacity(product(surveys[0].sweep.extents), most * group.size)
+    capacity = fits_registers(kernel.sizes, surveys, group, kernel.threads)
     if capacity is None:
         return None
     items = max(ceiling(capacity, group.size), 1)
@@ -174,7 +177,7 @@ def chunked_layout(kernel: Kernel, each: Survey, group: Group, sharers: int = 1)
     if _is_one_at_a_time(sweep):
         return Layout(group, 1, 1)
     points = math.prod(map(kernel.sizes.estimate, sweep.extents))
-    registers = 48 if sweep.scans and kernel.threads <= 512 else 24
+    registers = 64 if sweep.scans and kernel.threads <= 512 else 24
     most = 16 if sweep.scans or sweep.folds else 8
     code = code_size(sweep.body) + sum(code_size(fold.operator) for fold in sweep.folds) + 1
     affordable = min(most, _MOST_CHUNK_CODE // code, max(points // group.size, 1))

@@ -1,7 +1,7 @@
 """Recognising all-pairs work, and the shapes of tile that suit it. `tiles` emits them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from arrkernel.cuda.kernels.groups import VECTOR_BYTES
 from arrkernel.cuda.kernels.kernel import Job
@@ -14,8 +14,22 @@ from arrkernel.cuda.kernels.surveys import (
     contains,
     has_loops,
     is_unrolled,
+    needed,
 )
-from arrkernel.ir import Aliases, Alloc, Atom, Block, Load, Loop, Sweep, Var, effects
+from arrkernel.ir import (
+    Alloc,
+    Atom,
+    Block,
+    Builder,
+    Const,
+    Load,
+    Loop,
+    Rewriter,
+    Sweep,
+    Var,
+    apply,
+    effects,
+)
 
 TILE_THREADS = 256
 _MOST_SLICE_BYTES = 40 * 1024  # Static shared memory stops at 48 KB.
@@ -68,7 +82,7 @@ def all_pairs(job: Job, sweep: Sweep) -> AllPairs | None:
         return None
     row = around(sweep, inner := long[0])
     early = Block((*row.prologue, inner))
-    written = Aliases(job.program([sweep])).closure(effects(sweep).writes)
+    written = job.written_by(sweep)
     if (
         len(inner.indices) > 1
         or inner.scans
@@ -145,3 +159,42 @@ def step_cost(pairs: AllPairs) -> int:
     shared = {*pairs.common, *(load for side in pairs.sides for load in side.loads)}
     own = [s for s in inner.body.body if s not in shared]
     return sum(map(code_size, (*own, *(fold.operator for fold in inner.folds))))
+
+
+def in_pieces(job: Job, sweep: Sweep, pairs: AllPairs, pieces: int) -> list[Sweep]:
+    """For too few points to fill the device: a sweep that folds equal pieces of the axis, each a
+    batch of its own, and a sweep that joins those and the few steps that are left over."""
+    row, inner, b = pairs.row, pairs.row.sweep, Builder()
+    b.span = inner.span
+    (index,), (extent,) = inner.indices, inner.extents
+    length = job.sizes.compute("quot", extent, pieces)
+    shape = (Const(pieces), *sweep.extents)
+    partials = {v: job.sizes.host.alloc(v.dtype, shape, name="partials") for v in inner.binds}
+
+    def fold_from(rewriter: Rewriter, first: Atom, count: Atom) -> None:
+        with b.sweep([count]) as steps:
+            rewriter.values[index] = first + steps.indices[0]
+            rewriter.splice(inner.body)
+            steps.folds += map(rewriter.fold, inner.folds)
+
+    with b.sweep(shape) as points:
+        rewriter = Rewriter(b, dict(zip(sweep.indices, points.indices[1:])))
+        rewriter.splice(Block(needed(row.prologue, inner.free)))
+        fold_from(rewriter, points.indices[0] * length, length)
+        for var, array in partials.items():
+            b.store(array, points.indices, rewriter.value(var))
+
+    with b.sweep(sweep.extents) as points:
+        rewriter = Rewriter(b, dict(zip(sweep.indices, points.indices)))
+        rewriter.splice(Block(row.prologue))
+        with b.sweep([pieces]) as each:
+            parts = {v: b.load(a, [*each.indices, *points.indices]) for v, a in partials.items()}
+            joined = [each.fold(f.operator, [parts[v] for v in f.results]) for f in inner.folds]
+        fold_from(rewriter, pieces * length, job.sizes.compute("rem", extent, pieces))
+        for fold, totals in zip(inner.folds, joined):
+            rewriter.bind(
+                fold.results, apply(b, fold.operator, totals, rewriter.each(fold.results))
+            )
+        rewriter.splice(Block(row.epilogue))
+        points.folds += (replace(fold, values=rewriter.each(fold.values)) for fold in sweep.folds)
+    return [s for s in b.statements if isinstance(s, Sweep)]

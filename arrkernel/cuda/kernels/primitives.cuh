@@ -231,6 +231,12 @@ template <class G, class T> __device__ auto post(G& group, T value) {
   };
 }
 
+//: from_leader
+template <class G, class T> __device__ T from_leader(G& group, T value) {
+  if constexpr (G::WARPS > 1) return post(group, value)(0);
+  else return shuffle(group, value, 0);
+}
+
 //: warp_reduce
 // A butterfly over each COUNT neighbouring lanes, in order. All of them get the very same result.
 template <int COUNT, class G, class T, class Op>
@@ -427,7 +433,7 @@ template <class T> struct LookBack {
       }
       publish(PREFIX, op(before, own));
     }
-    if constexpr (G::WARPS > 1) before = post(group, before)(0);
+    if constexpr (G::WARPS > 1) before = from_leader(group, before);
     total = op(before, own);
     return before;
   }

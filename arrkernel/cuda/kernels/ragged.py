@@ -17,7 +17,6 @@ from arrkernel.ir import (
     INT64,
     ONE,
     ZERO,
-    Aliases,
     Alloc,
     Array,
     Atom,
@@ -49,7 +48,7 @@ def ragged_part(job: Job, sweep: Sweep) -> Sweep | None:
     if len(inner) != 1 or len(sweep.indices) != 1 or not (segment := inner[0].segment):
         return None
     before = Block(around(sweep, inner[0]).prologue)
-    written = Aliases(job.program([sweep])).closure(effects(sweep).writes)
+    written = job.written_by(sweep)
     is_plain = not (
         effects(before).writes or effects(before).reads & written or contains(before, Alloc, Sweep)
     )

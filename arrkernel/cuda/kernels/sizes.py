@@ -6,7 +6,8 @@ that rests on a parameter's value becomes a guard, and the plan serves while its
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from operator import floordiv, mod
 
 from arrkernel.cuda.plan import Task
 from arrkernel.ir import (
@@ -40,6 +41,12 @@ _SMALLEST_SIZE_CLASS = 256
 _SMALLEST_CAPACITY = 16
 _FINE_CAPACITIES = 1024  # Above this, there is one between each two powers of two.
 _UNKNOWN_EXTENT = 64
+_HOST_OPS: dict[str, Callable[[int, int], int]] = {
+    "quot": floordiv,
+    "rem": mod,
+    "min": min,
+    "max": max,
+}
 
 
 def power_of_two_above(count: int) -> int:
@@ -125,14 +132,12 @@ class Sizes:
         return sum(c * math.prod(self._values[var] for var in monomial) for monomial, c in terms)
 
     def compute(self, op: str, left: Atom | int, right: Atom | int) -> Atom:
-        """`quot`, `min` or `max` of host atoms that are not negative, on the host."""
+        """`quot`, `rem`, `min` or `max` of host atoms that are not negative, on the host."""
         a, b = ZERO + left, ZERO + right
         result = self.host.op(op, a, b)
         if isinstance(result, Var) and result not in self._values:
             x, y = self.value(a), self.value(b)
-            self._values[result] = (
-                x // y if op == "quot" else min(x, y) if op == "min" else max(x, y)
-            )
+            self._values[result] = _HOST_OPS[op](x, y)
             self._magnitudes[result] = self.magnitude(a if op == "quot" else a + b)
         return result
 

@@ -79,6 +79,7 @@ class Spread:
             self.carries[scan] = (make_carry or self._local_carry)(scan, combiner)
         self.out.span = self.sweep.span
         for fold in self.sweep.folds:
+            self.out.span = fold.span or self.sweep.span
             combiner = self.combiners[fold] = self._combiner(fold)
             self.totals[fold] = self._thread.start_total(fold, combiner)
         with self.kernel.within(self.sweep):
@@ -144,6 +145,7 @@ class Spread:
             self.kernel.registers.pop(s, None)
         for fold, total in self.totals.items():
             if fold.operator.commutes:
+                self.out.span = fold.span or self.sweep.span
                 function = self.combiners[fold].function
                 self.out.statement(f"{total} = reduce({self._group}, {total}, {function});")
 
@@ -266,7 +268,7 @@ class Spread:
             for binder, name in waiting.items():
                 self.out.line(f"{name}[{item}] = {thread.spell(binder)};")
             for part, target in targets.items():
-                self.out.span = getattr(part, "span", None) or self.sweep.span
+                self.out.span = part.span or self.sweep.span
                 if isinstance(part, Fold) and part.operator.commutes:
                     thread.combine_into(target, self.combiners[part], part.values)
                 else:

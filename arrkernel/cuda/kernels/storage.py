@@ -38,15 +38,16 @@ class Storage:
         for s in block.body:
             start = self._clock = self._clock + 1
             if isinstance(s, Alloc):
-                self._lives[s.array] = range(start, start + 1)
+                self._lives[s.array] = range(0)  # It needs no memory before its first use.
                 self.holders[s.array] = [c for c in carried if s.array in self.origins.of(c)]
             own = tuple(c for c in s.carried if isinstance(c, Array)) if isinstance(s, Loop) else ()
             for inner in s.blocks:
                 self._survey(inner, carried + own)
             for array in (*s.free, *own):
                 for origin in self.origins.of(array) if isinstance(array, Array) else ():
-                    if life := self._lives.get(origin):
-                        self._lives[origin] = range(min(life.start, start), self._clock + 1)
+                    if (life := self._lives.get(origin)) is not None:
+                        first = min(life.start, start) if life else start
+                        self._lives[origin] = range(first, self._clock + 1)
 
     def place(self, array: Array, nbytes: int, arena: Arena) -> int | None:
         """The lowest offset that is free for all of an array's life, if there is room."""

@@ -182,19 +182,28 @@ class GroupCode(ThreadCode):
         return f"{self.name}.any({flag})"
 
     def statement(self, s: Stmt) -> None:
-        is_for_one = not (s.binds or contains(s, Sweep, Alloc)) and bool(effects(s).writes)
-        if is_for_one:
-            self.barriers.before(_touches(s, LEADER))
-            self._forget(effects(s).writes)
-            leader = f"{self.name}.rank() == 0" + f" && !{self.idle}" * bool(self.idle)
-            if isinstance(s, Store):
-                self.store(s, f"if ({leader}) ")
-            else:
-                self._alone(leader, Block((s,)))
+        gives_array = any(isinstance(binder, Array) for binder in s.binds)
+        if effects(s).writes and not (gives_array or contains(s, Sweep, Alloc)):
+            self._by_leader(s)
             return
         if isinstance(s, Load):
             self.barriers.before(_touches(s, None))
         super().statement(s)
+
+    def _by_leader(self, s: Stmt) -> None:
+        """Scalar code that writes is for one thread, which tells the others its results."""
+        self.barriers.before(_touches(s, LEADER))
+        self._forget(effects(s).writes)
+        leader = f"{self.name}.rank() == 0" + f" && !{self.idle}" * bool(self.idle)
+        if isinstance(s, Store):
+            self.store(s, f"if ({leader}) ")
+            return
+        names = self.declare(s.binds)
+        self._alone(leader, Block((s,), s.binds), names)
+        for binder, name in zip(s.binds, names):
+            self.kernel.exchanges(self.group, binder.dtype.itemsize)
+            self.out.line(f"{name} = from_leader({self.name}, {name});")
+            self.rebind(binder, name)
 
     def _forget(self, written: Iterable[Array]) -> None:
         stale = self.kernel.storage.aliases.closure(written)
