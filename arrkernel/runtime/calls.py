@@ -186,7 +186,8 @@ def dispatcher_for(
     codes = _Unkeyed()
     for function in functions:
         _add_codes(function, codes)
-    return _dispatcher(kind, options, (options.asked_target, *map(id, codes)), codes)
+    maker: Any = kind
+    return _dispatcher(maker, options, (options.asked_target, *map(id, codes)), codes)
 
 
 class _Unkeyed(list[types.CodeType]):

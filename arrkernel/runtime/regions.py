@@ -9,7 +9,7 @@ import ast
 import itertools
 import time
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -141,14 +141,21 @@ def split_ahead(step: Step, frame: Frame) -> bool:
     return (is_print(statement) or usage(statement).jumps) and split(step, frame)
 
 
-def _candidates(first: Step, frame: Frame) -> Any:
-    for step in onward(first):
-        if step.fixed_refusal is None:
-            yield step
-        else:
-            if split_ahead(step, frame):
-                yield from _candidates(step, frame)
+def _candidates(first: Step, frame: Frame) -> Iterator[Step]:
+    """A region holds its inputs to its end, so it ends with a `del` that is there to free one."""
+    bound: set[str] = set()
+    steps = onward(first)
+    while step := next(steps, None):
+        if step.fixed_refusal is not None:
+            if not split_ahead(step, frame):
+                return
+            steps = onward(step)
+            continue
+        yield step
+        binds = usage(step.statement).binds
+        if isinstance(step.statement, ast.Delete) and not binds <= bound:
             return
+        bound |= binds
 
 
 def _region(steps: Sequence[Step], frame: Frame) -> Region:

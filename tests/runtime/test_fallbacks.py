@@ -287,6 +287,11 @@ def test_nothing_keeps_arrays_alive(notebook):
     assert [reference() is None for reference in references] == [True, True]
 
 
+def test_deleting_an_input_frees_it_before_what_follows(notebook):
+    notebook.cell("t = x * 2\ns = t.sum()\ndel t\nm = x.max()\ndel x\ny = np.arange(9) * s")
+    assert [(r.first_line, r.last_line) for r in ark.last_run().regions] == [(1, 5), (6, 6)]
+
+
 def test_temporaries_die_as_early_as_pythons(notebook):
     notebook.python("h = np.ones(1_000_000, np.float16)")
     code = "y = h * 2 + 1 + h + h + h"

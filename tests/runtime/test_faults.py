@@ -4,8 +4,10 @@ import gc
 import os
 import subprocess
 import sys
+import threading
 import time
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -123,6 +125,15 @@ compiling.after_fork()
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_calls_after_a_fork_and_at_exit(tmp_path):
     assert run_script(tmp_path, FORK_AND_EXIT) == "child 4000000.0 4000000\nexit 4000000\n"
+
+
+def test_one_cell_can_run_in_several_threads_at_once():
+    code = "y = x * 2 + len(str(meet())) + x\ntotal = y.sum()"
+    barrier = threading.Barrier(4, timeout=60)
+    spaces = [{"x": np.full(100, k), "meet": barrier.wait} for k in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda names: run_cell(code, names, target="cpu"), spaces))
+    assert [names["total"] for names in spaces] == [100, 400, 700, 1000]
 
 
 def broken(*arguments, **keywords):

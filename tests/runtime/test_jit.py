@@ -130,6 +130,14 @@ def test_a_failure_of_cached_code_is_replayed(target):
     assert [frame.line for frame in frames[1:]] == ["return x[keys]"]
 
 
+def test_a_generator_runs_as_python():
+    def doubles(x):
+        yield x * 2
+
+    np.testing.assert_array_equal(next(ark.jit(doubles, "cpu")(X)), X * 2)
+    assert len(ark.last_run().fallbacks) == 1
+
+
 def test_errstate_raise_is_honoured_by_cached_code():
     function = ark.jit(lambda x: 1 / x, "cpu")
     for _ in range(2):
