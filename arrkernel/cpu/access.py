@@ -16,10 +16,13 @@ from arrkernel import ir
 from arrkernel.cpu import vectors
 from arrkernel.cpu.code import BITS, Code, Value, constant, constants, element_of
 from arrkernel.cpu.context import SCALAR, Context
+from arrkernel.cpu.costs import likely
 from arrkernel.cpu.folds import fold_lanes
 from arrkernel.cpu.staging import LONGEST_SHUFFLED_STEP
 from arrkernel.cpu.uniformity import Pattern, pattern_of
 from arrkernel.ir.algebra import fits
+
+_BYTES_AHEAD = 2048
 
 
 class Place:
@@ -49,8 +52,19 @@ class Place:
         return code.add(steps, self.context.atom(irregular))
 
     def read(self) -> Value:
+        self._read_ahead()
         value = self._read()
         return self.code.compare("ne", value, 0) if self.array.dtype == ir.BOOL else value
+
+    def _read_ahead(self) -> None:
+        """The hardware's prefetcher falls behind a busy loop, and ignores masked accesses."""
+        size, step = self.array.dtype.itemsize, self.step or 0
+        is_large = likely(self.array.size) * size >= self.context.tuning.stream_bytes // 4
+        is_seen_to = self.is_private or self.array in self.context.prefetched
+        if is_large and 0 < step <= LONGEST_SHUFFLED_STEP and not is_seen_to:
+            for line in range(0, self.lanes * step * size, 64):
+                address = self.code.offset(self.start, "i8", _BYTES_AHEAD + line)
+                self.code.call("void", "llvm.prefetch", address, "i32 0", "i32 3", "i32 1")
 
     def _read(self) -> Value:
         code, step, mask = self.code, self.step, self.gang.mask
@@ -76,6 +90,8 @@ class Place:
     def write(self, value: Value, streams: bool = False) -> None:
         code, step, mask = self.code, self.step, self.gang.mask
         value = self.stored(value)
+        if not streams:
+            self._read_ahead()
         if step == 0 and value.lanes == 1:
             self.store(self.start, value, None)
             return

@@ -127,6 +127,7 @@ class Context(ABC):
         ] = {}  # For what the nest around keeps state.
         self.ranks: dict[ir.Atom, Rank] = {}
         self.from_index: set[ir.Var] = set()  # Varying values that depend on no varying data.
+        self.prefetched: set[ir.Array] = set()  # Those that the nest has statements to fetch.
         self.aligned: set[ir.Array] = set()  # Arrays that start a cache line.
 
     @abstractmethod

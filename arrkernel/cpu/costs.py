@@ -124,15 +124,12 @@ class Costs:
             elif isinstance(join, ir.Fold) and join.operator.commutes:
                 point, finish = point + once, finish + across
             else:
-                point += across
+                point += 1.5 * across  # Its steps wait for each other.
         return finish + math.prod(extents) * point
 
     def operator(self, operator: ir.Operator, width: int) -> float:
-        statements = list(ir.walk(operator.body))
         widest = max(self.registers(var.dtype, width) for var in operator.left)
-        return (
-            widest * _OP * sum(ir.OPS[s.op].cost if isinstance(s, ir.Op) else 2 for s in statements)
-        )
+        return widest * _OP * sum(map(_weight, ir.walk(operator.body)))
 
     def _statement(self, s: ir.Stmt, lanes: Lanes) -> float:
         match s:
@@ -171,7 +168,7 @@ class Costs:
         if s.stride != 1:
             return 1.5 * lanes.width * length
         is_cached = vectors * self.machine.vector_bytes <= cache_bytes(1) / 2
-        return 20 + (3.5 if is_cached else 9) * vectors
+        return 20 + (5.5 if is_cached else 9) * vectors
 
     def _op(self, s: ir.Op, lanes: Lanes) -> float:
         cost = ir.OPS[s.op].cost * _OP
@@ -208,6 +205,15 @@ class Costs:
 
 def _offset(access: Access) -> ir.Atom:
     return arrays_of(access)[0].offset(access.indices)
+
+
+def _weight(s: ir.Stmt) -> float:
+    """In an operator. Selects and logic mostly become the masks of other instructions."""
+    if not isinstance(s, ir.Op):
+        return 2
+    if s.op == "select" or s.args[0].dtype == ir.BOOL:
+        return 0.3
+    return 2 if s.op in ("min", "max") and s.result.dtype.kind == "f" else ir.OPS[s.op].cost
 
 
 def _latency(operator: ir.Operator) -> float:

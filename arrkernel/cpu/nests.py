@@ -21,6 +21,7 @@ from arrkernel.cpu.folds import (
 )
 from arrkernel.cpu.planner import Plan, Tail
 from arrkernel.cpu.ragged import Window
+from arrkernel.cpu.readahead import Prefetch
 from arrkernel.cpu.sharing import definition, joins_of
 
 _PLAIN_RUN = 32  # Terms that a float sum adds before it settles.
@@ -71,7 +72,12 @@ class Nest:
         """Write the loops, and return the totals of each fold."""
         context = self.context
         repeats = context.repeats * math.prod(likely_extents(self.sweep)) / self.plan.width
-        with context.changed(repeats=repeats, outermost=context.outermost or self.sweep):
+        fetches = (s.array for s in self.sharing.statements if isinstance(s, Prefetch))
+        with context.changed(
+            repeats=repeats,
+            outermost=context.outermost or self.sweep,
+            prefetched=context.prefetched.union(fetches),
+        ):
             self._loop(0)
         results = []
         for fold, running in zip(self.sweep.folds, self.folds):
