@@ -16,16 +16,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from arrkernel.autodiff.contributions import Contribution
-from arrkernel.autodiff.emit import (
-    Derivative,
-    alloc_like,
-    copy_into,
-    or_zero,
-    plus,
-    points,
-    visible,
-    zero,
-)
+from arrkernel.autodiff.emit import Derivative, alloc_like, copy_into, or_zero, plus, visible, zero
 from arrkernel.autodiff.nests import Write, edited_inside, is_known_outside, is_sum, loads, writes
 from arrkernel.autodiff.placements import Placement
 from arrkernel.autodiff.prune import prune
@@ -45,6 +36,7 @@ from arrkernel.ir import (
     Sweep,
     primitive,
 )
+from arrkernel.library.memory import points
 
 _MOST_EXPORTED = 2**24  # Elements, beyond those of the shadow itself.
 
@@ -249,6 +241,8 @@ class _Settler(Rewriter):
         b, outer_span = self.b, self.b.span
         b.span = state.terms[-1].span if state.terms else outer_span
         wide = [term for term in state.terms if self.gathers(array, term.placement)]
+        if not (state.is_zero or state.hole or wide[1:]):  # There is nothing to gather it with.
+            wide = [term for term in wide if not (term.placement and term.placement.is_one_to_one)]
         memory = self.values.get(array)
         if memory is None and len(wide) == 1 and wide[0].placement is None:
             self.values[array] = wide[0].values

@@ -1,8 +1,8 @@
 """Arrays whose sharing of memory matters, as in `y = a if c else b; y *= 2; return a.sum()`.
 
 A *family* is all the names that may reach some memory. Its arrays are laid end to end in one flat
-array, the *arena*, and each name becomes an integer: where in the arena it points. An allocation in a
-loop has a few slots there, and takes one to which no carried name points.
+array, the *arena*, and each name becomes an integer: where in the arena it points. An allocation in
+a loop has a few slots there, and takes one to which no carried name points.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -11,7 +11,6 @@ from functools import reduce
 from operator import or_
 from typing import Any
 
-from arrkernel.autodiff.emit import points
 from arrkernel.autodiff.errors import GradientError
 from arrkernel.autodiff.nests import bodies, pointer_sources
 from arrkernel.errors import Span
@@ -36,6 +35,7 @@ from arrkernel.ir import (
     dense_strides,
     walk,
 )
+from arrkernel.library.memory import points
 
 
 @dataclass(frozen=True)

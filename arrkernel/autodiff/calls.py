@@ -68,8 +68,8 @@ def _input(ctx: Context, leaf: Any, what: str) -> _Input:
     dtype = _dtype(leaf)
     if dtype is None:
         raise GradientError(
-            f"{what} is or holds a {describe(leaf)}; only float arrays and floats, and tuples, lists"
-            " and dicts of them, have derivatives"
+            f"{what} is or holds a {describe(leaf)}; only floats, float arrays, and tuples,"
+            " lists and dicts of them have derivatives"
         )
     if dtype.kind != "f":
         advice = "pass its real and imaginary parts" if dtype.kind == "c" else "convert it to float"
@@ -89,7 +89,8 @@ def _trace(
     positions: Sequence[int],
     has_aux: bool,
 ) -> _Trace:
-    args, inputs, arguments = list(args), [], []
+    args, arguments = list(args), []
+    inputs: list[_Input] = []
     for position in positions:
         leaves, rebuild = _flatten(ctx, args[position])
         found = [

@@ -46,8 +46,8 @@ Guess = Callable[[str], str | None]  # The key for speculating on a claim, unles
 class Checkpoints:
     """How deeply each loop of a block is split."""
 
-    def __init__(self, block: Block, guess: Guess, tape_bytes: int) -> None:
-        self.block, self.guess, self.limit = block, guess, tape_bytes
+    def __init__(self, block: Block, guess: Guess) -> None:
+        self.block, self.guess = block, guess
         self.numbers = {s: k for k, s in enumerate(x for x in walk(block) if isinstance(x, Loop))}
         self.levels = dict.fromkeys(self.numbers, 1)
         self.origins = {loop: loop for loop in self.numbers}  # Of the loops of the split block.
@@ -66,20 +66,20 @@ class Checkpoints:
     def _at_risk(
         self, block: Block, tapes: Sequence[Tape]
     ) -> Iterator[tuple[Loop, Tape, list[Array]]]:
-        """The tapes, as pruned, that may be too large and that splitting would shrink."""
+        """The tapes that may be too large, and that splitting would shrink."""
         for tape, arrays in _pruned(block, tapes):
             loop = self.origins[tape.loop]
             slot = _slot_bytes(arrays)
-            if self.levels[loop] == MOST_LEVELS or (slot * tape.trips).interval[1] <= self.limit:
+            if self.levels[loop] == MOST_LEVELS or (slot * tape.trips).interval[1] <= TAPE_BYTES:
                 continue
             # A checkpoint holds the whole of an array of which the tape has only windows.
             state = _bytes({source for a in arrays if (source := tape.sources[a])}).estimate()
-            trips = max(tape.trips.estimate(), self.limit // max(slot.estimate(), 1))
+            trips = max(tape.trips.estimate(), TAPE_BYTES // max(slot.estimate(), 1))
             if state < slot.estimate() * max(math.sqrt(trips) / 2, 2):
                 yield loop, tape, arrays
 
     def deepen(self, block: Block, tapes: Sequence[Tape]) -> bool:
-        """Split further the loops whose tapes are likely to be too large. Whether there were any."""
+        """Split further any loops whose tapes are likely to be too large, and say if so."""
         deeper = {
             self.origins[tape.loop]: 2
             for tape, arrays in _pruned(block, tapes)
@@ -87,9 +87,9 @@ class Checkpoints:
         }
         for loop, tape, arrays in self._at_risk(block, tapes):
             trips, slot = tape.trips.estimate(unknown=1), _slot_bytes(arrays).estimate(unknown=1)
-            if trips * slot > self.limit:
+            if trips * slot > TAPE_BYTES:
                 all_trips, levels = trips ** self.levels[loop], self.levels[loop] + 1
-                while levels < MOST_LEVELS and all_trips ** (1 / levels) * slot > self.limit:
+                while levels < MOST_LEVELS and all_trips ** (1 / levels) * slot > TAPE_BYTES:
                     levels += 1
                 deeper[loop] = levels
         self.levels |= deeper
@@ -104,7 +104,7 @@ class Checkpoints:
             trips, slot = (
                 Term(b, size).cast(FLOAT64) for size in (tape.trips, _slot_bytes(arrays))
             )
-            fits = (trips * slot <= self.limit).atom
+            fits = (trips * slot <= TAPE_BYTES).atom
             b.check(fits, "a tape is too large", self._key(loop, self.levels[loop]))
             checks[arrays[0]] = b.statements
 
@@ -153,30 +153,24 @@ class _Splitter(Rewriter):
             self.origins[self.b.statements[-1]] = s  # type: ignore[index]
             return
         assert s.trips is not None
-        trips = self.b.op("max", self.value(s.trips), 0)
-        self.bind(s.results, self.stretch(s, ZERO, trips, self.levels[s], self.each(s.initial)))
+        b, levels = self.b, self.levels[s]
+        trips = b.op("max", self.value(s.trips), 0)
+        root = Term(b, trips).cast(FLOAT64).op("pow", 1 / levels).op("ceil").cast(INT64)
+        base = root.op("max", 1).op("min", math.ceil(2 ** (62 / levels))).atom
+        if isinstance(base, Var):
+            base.typical = math.ceil(max(trips.estimate(unknown=1), 1) ** (1 / levels))
 
-    def stretch(
-        self, s: Loop, start: Atom, count: Atom, levels: int, initial: Sequence[Atom]
-    ) -> Sequence[Atom]:
-        """Run the trips from `start` on."""
-        b, length, stretches = self.b, count, count
-
-        def trip(index: Var, *carried: Atom) -> Sequence[Atom]:
-            if levels == 1:
-                self.bind([s.index, *s.carried], [start + index, *carried])
+        def nest(start: Atom, depth: int, carried: Sequence[Atom]) -> Sequence[Atom]:
+            """The loop over one digit of the trip's number, in that base."""
+            if depth == levels:
+                self.bind([s.index, *s.carried], [start, *carried])
                 return self.splice(s.body)
-            rest = b.op("max", b.op("min", length, count - index * length), 0)
-            if isinstance(rest, Var):
-                rest.typical = length.estimate(unknown=1)
-            return self.stretch(s, start + index * length, rest, levels - 1, carried)
+            length = product([base] * (levels - 1 - depth))
+            count = b.op("quot", trips - start + length - 1, length)
+            count = b.op("max", b.op("min", count, base) if depth else count, 0)
+            trip = lambda digit, *carried: nest(start + digit * length, depth + 1, carried)
+            results = b.loop(count, carried, trip)
+            self.origins[b.statements[-1]] = s  # type: ignore[index]
+            return results
 
-        if levels > 1:
-            power = Term(b, count).cast(FLOAT64).op("pow", 1 - 1 / levels)
-            length = power.op("ceil").cast(INT64).op("max", 1).op("min", 2**40).atom
-            if isinstance(length, Var):
-                length.typical = math.ceil(max(count.estimate(unknown=1), 1) ** (1 - 1 / levels))
-            stretches = b.op("quot", count + length - 1, length)
-        results = b.loop(stretches, initial, trip)
-        self.origins[b.statements[-1]] = s  # type: ignore[index]
-        return results
+        self.bind(s.results, nest(ZERO, 0, self.each(s.initial)))

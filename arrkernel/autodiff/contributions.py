@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from arrkernel.autodiff.emit import Replay, points, zero
+from arrkernel.autodiff.emit import Replay, zero
 from arrkernel.autodiff.nests import Write, bodies, counters, is_known_outside, loads, writes
 from arrkernel.autodiff.prune import prune
 from arrkernel.ir import (
@@ -33,6 +33,7 @@ from arrkernel.ir import (
     product,
     walk,
 )
+from arrkernel.library.memory import points
 
 
 @dataclass
@@ -151,7 +152,7 @@ class Contribution:
 
             if not isinstance(level.owner, If):
                 return inside()[0]
-            arms = [inside, lambda: [zero(self.value)]]
+            arms: list[Any] = [inside, lambda: [zero(self.value)]]
             arms = arms if level.block is level.owner.then else arms[::-1]
             return b.branch(reader.value(level.owner.condition), *arms)[0]
 

@@ -1,7 +1,6 @@
 """Small pieces of IR that both modes build: copies, sums, and products that respect zero."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from arrkernel.autodiff.nests import targets
@@ -19,6 +18,7 @@ from arrkernel.ir import (
     Value,
     dense_strides,
 )
+from arrkernel.library.memory import points
 
 Derivative = Atom | None  # None is a zero that is known at compile time.
 
@@ -77,15 +77,6 @@ def plus(b: Builder, left: Derivative, right: Derivative) -> Derivative:
     if left is None or right is None:
         return right if left is None else left
     return b.op("add", left, right)
-
-
-@contextmanager
-def points(b: Builder, shape: Sequence[Atom], order: Sequence[int] | None = None) -> Iterator[Any]:
-    """Sweep over a shape, with its axes nested in `order`. An axis of size one needs no index."""
-    swept = [k for k in (range(len(shape)) if order is None else order) if shape[k] != 1]
-    with b.sweep([shape[axis] for axis in swept]) as sweep:
-        indices = dict(zip(swept, sweep.indices))
-        yield [indices.get(axis, ZERO) for axis in range(len(shape))]
 
 
 def alloc_like(b: Builder, array: Array, name: str = "", fill: Atom | None = None) -> Array:

@@ -100,7 +100,7 @@ class Forward(Replay):
     def store(self, s: Store) -> None:
         super().store(s)
         if tangent := self.tangents.get(s.array):
-            self.b.store(tangent, self.each(s.indices), *self.dense([s.value]), s.contested)
+            self.b.store(tangent, self.each(s.indices), self.dense([s.value])[0], s.contested)
 
     def paired(self, operator: Operator, results: Sequence[Any]) -> tuple[Operator, list[int]]:
         """The operator on values followed by tangents, and the positions that have a tangent."""

@@ -1,6 +1,6 @@
 """The form that reverse mode needs. In it, of everything active:
 
-- a loop knows its number of trips before it starts;
+- a loop knows its number of trips before it starts, unless it needs no tape;
 - a sweep does not read what it writes outside itself, and writes each such array in one `Manner`.
 
 A sweep that cannot be brought into that form becomes a loop, which can do anything.
@@ -43,6 +43,8 @@ from arrkernel.ir import (
     apply,
 )
 
+_FEW_INPUTS = 3
+
 
 class Manner(enum.Enum):
     """How a sweep writes an array."""
@@ -72,6 +74,19 @@ def _kind(write: Write) -> str | None:
     if isinstance(write.statement, Store):
         return "scatter" if write.statement.contested else "store"
     return write.statement.operator.primitive
+
+
+def is_scalar_iteration(s: Loop, activity: Activity, is_in_sweep: bool = False) -> bool:
+    """Whether a loop has so few inputs that forward mode, once for each, beats a tape. A tape is
+    dear if the trips must be counted first, or if every point of a sweep needs its own."""
+    inputs = [binder for binder in s.free if binder in activity]
+    return (
+        (is_in_sweep or s.condition is not None)
+        and activity.involves(s)
+        and not writes(s)
+        and len(inputs) <= _FEW_INPUTS
+        and not any(isinstance(binder, Array) for binder in inputs)
+    )
 
 
 def normalise(b: Builder, block: Block, activity: Activity) -> Block:
@@ -183,7 +198,11 @@ class _Normaliser(Rewriter):
         self.bind([result for c in combiners for result in c.results], nest(0, neutral))
 
     def loop(self, s: Loop) -> None:
-        if s.condition is None or not self.activity.involves(s):
+        if (
+            s.condition is None
+            or not self.activity.involves(s)
+            or is_scalar_iteration(s, self.activity)
+        ):
             super().loop(s)
             return
         trips = Var("trips")

@@ -110,7 +110,7 @@ class Placement:
             unknown = [counter for counter in unknown if counter not in here]
         with b.sweep([self.extents[counter] for counter in spares]) as sweep:
             point: dict[Var, Atom] = dict(zip(spares, sweep.indices))
-            bounds = []
+            bounds: list[tuple[Atom, Atom]] = []
             for at, wanted, counter in zip(self.indices, place, solved):
                 if counter is None:
                     bounds.append((wanted - at.substitute(point), ONE))

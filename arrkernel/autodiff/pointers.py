@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from arrkernel.autodiff.arenas import in_arenas
-from arrkernel.autodiff.emit import Replay, copy_into, copy_of, points, unflatten, visible
+from arrkernel.autodiff.emit import Replay, copy_into, copy_of, unflatten, visible
 from arrkernel.autodiff.errors import GradientError
 from arrkernel.autodiff.nests import (
     bodies,
@@ -41,6 +41,7 @@ from arrkernel.ir import (
     View,
     walk,
 )
+from arrkernel.library.memory import points
 
 
 def without_pointers(b: Builder, block: Block, private: Collection[Array]) -> Block:
@@ -90,7 +91,8 @@ class _StaleReads:
                     self.bind(s.carried)
                     self.visit(s.body)
             elif bodies(s):
-                before, after = self.stale, {}
+                before = self.stale
+                after: dict[Array, Span | None] = {}
                 for body in bodies(s):
                     self.stale = dict(before)
                     self.visit(body)
@@ -152,7 +154,7 @@ class _Copier(Rewriter):
         }
 
     def probe(self, s: Loop | If, sizes: list[Atom]) -> tuple[Atom, ...]:
-        """Run a statement on copies, only to learn the most that some sizes of its results reach."""
+        """Run a statement on copies, only to learn how large its arrays become."""
         passed = [array for inner in walk(s) for array in pointer_sources(inner) if array in s.free]
         values = visible(self.values, s)
         for array in dict.fromkeys([*passed, *writes(s)]):

@@ -29,7 +29,9 @@ from arrkernel.autodiff.emit import (
     zero,
 )
 from arrkernel.autodiff.nests import consulted, free_scalars, loads, writes
-from arrkernel.autodiff.reverse_loops import record_loop
+from arrkernel.autodiff.normalise import is_scalar_iteration
+from arrkernel.autodiff.pieces import in_pieces
+from arrkernel.autodiff.reverse_loops import record_loop, reverse_by_tangents
 from arrkernel.autodiff.reverse_sweeps import read_shadow, record_sweep, take_and_clear
 from arrkernel.autodiff.slopes import chained, times
 from arrkernel.autodiff.tapes import Tape
@@ -63,6 +65,7 @@ class Ledger:
 
     activity: Activity
     is_guarded: bool
+    choices: Mapping[Var, Op]
     shadows: dict[Array, Array] = field(default_factory=dict)  # By old array.
     all_shadows: set[Array] = field(default_factory=set)
     tapes: list[Tape] = field(default_factory=list)
@@ -80,6 +83,8 @@ class Reversal(Replay):
         self.adjoints: dict[Var, Atom] = {}
         # How to take an adjoint from an array that an enclosing sweep writes.
         self.takers: Mapping[Array, Callable[[Reversal, Any], Derivative]] = {}
+        self.final: frozenset[Array] = frozenset()  # Already as all that reads them needs them.
+        self.is_in_sweep = False
         self.stand_ins: dict[Stmt, Step] = {}  # What to do instead of running a statement.
         self.rules: dict[Stmt, Step] = {}  # The reverse of each scan.
         self.known: dict[Var, Atom] = {}  # Values that need not be computed again.
@@ -90,7 +95,8 @@ class Reversal(Replay):
 
     def nested(self, node: Node) -> Reversal:
         inner = Reversal(self.b, self.ledger, visible(self.values, node))
-        inner.takers = self.takers
+        inner.takers, inner.final = self.takers, self.final
+        inner.is_in_sweep = self.is_in_sweep or isinstance(node, Sweep)
         return inner
 
     def replay(self, s: Node, instead: Mapping[Array, Any] | None = None) -> Replay:
@@ -121,6 +127,7 @@ class Reversal(Replay):
                 array: None
                 for array in writes(s)
                 if array in self.takers
+                or array in self.final
                 or (array in block.free and last_read.get(array, -1) < position)
             }
             self._record(s, [a for a in writes(s) if a not in self.instead and a not in untouched])
@@ -134,7 +141,10 @@ class Reversal(Replay):
     def _record(self, s: Stmt, overwritten: list[Array]) -> None:
         """The steps are taken in the opposite order."""
         is_active = self.activity.involves(s)
-        if isinstance(s, Loop) and is_active:
+        if isinstance(s, Loop) and is_scalar_iteration(s, self.activity, self.is_in_sweep):
+            self.run(s)
+            steps: list[Step] = [partial(reverse_by_tangents, self, s)]
+        elif isinstance(s, Loop) and is_active:
             steps = record_loop(self, s, overwritten)
         else:
             steps = [self.save(s, array) for array in overwritten]
@@ -233,7 +243,8 @@ class Reversal(Replay):
                     if arg in self.activity and (share := scale(position, adjoint)) is not None:
                         self.give(arg, self.b.cast(share, arg.dtype))
             case Load() if (adjoint := self.take(s.result)) is not None:
-                self.add_to_shadow(s.array, self.each(s.indices), adjoint)
+                add = lambda at: self.add_to_shadow(s.array, at, adjoint)
+                in_pieces(self, self.ledger.choices, s.indices, add)
             case Store():
                 self.give(s.value, self.takers.get(s.array, take_and_clear)(self, s))
             case Accumulate():

@@ -1,8 +1,9 @@
 """The reverse of a loop is a loop, which takes each trip back to its start and then reverses it.
 
 The tape has the carried scalars, and what each trip overwrites: the whole of an array that a trip
-mostly replaces (a *snapshot*), and otherwise only the window that each statement writes. It also has
-the results of long reductions, such as matrix products, which cost less to keep than to repeat.
+mostly replaces (a *snapshot*), and otherwise only the window that each statement writes. An array
+that is only filled in, like a trajectory, is its own tape. The results of long reductions, such as
+matrix products, are taped too, since they cost less to keep than to repeat.
 """
 
 from __future__ import annotations
@@ -12,18 +13,24 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from arrkernel.autodiff.activity import Activity
 from arrkernel.autodiff.emit import Replay, alloc_like, or_zero, plus, visible, zero
+from arrkernel.autodiff.forward import Forward
 from arrkernel.autodiff.nests import bodies, consulted, is_known_outside, loads, writes
+from arrkernel.autodiff.slopes import times
 from arrkernel.autodiff.tapes import Tape
-from arrkernel.autodiff.windows import Window, whole, window_of
+from arrkernel.autodiff.windows import Window, is_read_when_final, whole, window_of
 from arrkernel.ir import (
+    OPS,
     Accumulate,
     Alloc,
     Array,
     Atom,
     Block,
+    Const,
     If,
     Loop,
+    Op,
     Stmt,
     Store,
     Sweep,
@@ -36,15 +43,30 @@ if TYPE_CHECKING:
     from arrkernel.autodiff.reverse import Reversal, Step
 
 _LONG_REDUCTION = 16
+_DEAR_OP = 20
 
 
 def record_loop(run: Reversal, s: Loop, overwritten: Sequence[Array]) -> list[Step]:
     """The steps that reverse the loop, last first."""
     changing = [a for a in writes(s) if a in consulted(s) and a not in run.instead]
+    final = [array for array in changing if is_read_when_final(s, array)]
+    changing = [array for array in changing if array not in final]
     logged = [array for array in changing if _is_written_sparsely(s, array)]
     steps = [run.save(s, array) for array in overwritten if array not in logged]
-    loop = _LoopReversal(run, s, [a for a in changing if a not in logged], logged)
+    loop = _LoopReversal(run, s, [a for a in changing if a not in logged], logged, final)
     return [*steps, loop.reverse]
+
+
+def reverse_by_tangents(run: Reversal, s: Loop) -> None:
+    """With no tape: run the loop again for each input, to learn the results' slopes in that."""
+    seeds = {result: seed for result in s.results if (seed := run.take(result)) is not None}
+    for var in run.active_scalars(s) if seeds else ():
+        activity, unit = Activity(Block((s,)), [var], seeds), {var: Const(1, var.dtype)}
+        forward = Forward(run.b, activity, visible(run.values, s), unit, is_first_run=False)
+        forward.statement(s)
+        for result, seed in seeds.items():
+            if (share := times(run.b, seed, forward.tangents.get(result))) is not None:
+                run.give(var, run.b.cast(share, var.dtype))
 
 
 def _log_sites(block: Block, array: Array) -> list[Stmt]:
@@ -65,7 +87,7 @@ def _is_written_sparsely(s: Loop, array: Array) -> bool:
 
 
 def _worth_keeping(s: Loop) -> list[Sweep]:
-    """Long reductions, and what follows from their arrays element by element."""
+    """Long reductions, and the dear functions of their arrays, such as an activation."""
     writers = Counter(array for x in s.body.body for array in writes(x))
     own = {x.array for x in s.body.body if isinstance(x, Alloc) and writers[x.array] == 1}
     own = {array for array in own if is_known_outside(s, *array.shape)}
@@ -78,7 +100,8 @@ def _worth_keeping(s: Loop) -> list[Sweep]:
         is_long = any(product(inner.extents).estimate() >= _LONG_REDUCTION for inner in folding)
         size = sum(array.size.estimate() for array in writes(x))
         if is_long or any(a in costly and a.size.estimate() >= size for a in loads(x)):
-            found.append(x)
+            is_dear = any(isinstance(y, Op) and OPS[y.op].cost >= _DEAR_OP for y in walk(x))
+            found += [x] * (is_long or is_dear)
             costly.update(writes(x))
     return found
 
@@ -87,10 +110,15 @@ class _LoopReversal:
     """Making one emits the loop, with its tape."""
 
     def __init__(
-        self, run: Reversal, s: Loop, snapshots: Sequence[Array], logged: Sequence[Array]
+        self,
+        run: Reversal,
+        s: Loop,
+        snapshots: Sequence[Array],
+        logged: Sequence[Array],
+        final: Sequence[Array],
     ) -> None:
         self.run, self.b, self.s = run, run.b, s
-        self.logged = logged
+        self.logged, self.final = logged, final
         self.kept = _worth_keeping(s)
         self.recalls: dict[Any, Callable[..., Any]] = {}
         self.snapshots: dict[Array, Callable[[Array], None]] = {}
@@ -168,6 +196,7 @@ class _LoopReversal:
     def start_of_trip(self, number: Atom) -> Reversal:
         self.tape.trip = number
         inner = self.run.nested(self.s)
+        inner.final = inner.final.union(self.final)
         inner.values[self.s.index] = number
         inner.values |= {var: self.recalls[var]() for var in self.s.carried}
         _take_back(self.undo)

@@ -2,9 +2,9 @@
 
 For a sum, it is a sum. For any other operator, with `y[p] = op(y[p - 1], x[p])`, the whole adjoint
 `r[p]` of `y[p]` is its direct one plus `M[p] @ r[p + 1]`, where `M[p]` is the transposed derivative
-of the next step by its left operand. Such affine maps compose associatively, so they can be scanned.
-A fold is a scan of which only the last prefix is used. No rule divides, so zeros in a product and
-operators that cannot be undone are no special case.
+of the next step by its left operand. Such affine maps compose associatively, so they can be
+scanned. A fold is a scan of which only the last prefix is used. No rule divides, so zeros in a
+product and operators that cannot be undone are no special case.
 """
 
 from __future__ import annotations
@@ -96,8 +96,14 @@ class Prefixes:
             point.stand_ins[scan], point.rules[scan] = partial(recall, scan), partial(reverse, scan)
 
     def reverse_fold(self, point: Reversal, fold: Fold, seeds: Sequence[Derivative]) -> None:
-        is_last = self.b.op("eq", self._position(point), self.count - 1)
-        direct = [seed and self.b.select(is_last, seed, zero(seed)) for seed in seeds]
+        b, at = self.b, self._position(point)
+        if fold.operator.primitive == "mul":  # The product of all before it and all after it.
+            (after,) = b.scan(fold.operator, self._load(self.operands[fold], at + 1))
+            others = b.op("mul", *self._load(self.prefixes[fold], at), after)
+            point.give(fold.values[0], times(b, seeds[0], others))
+            return
+        is_last = b.op("eq", at, self.count - 1)
+        direct = [seed and b.select(is_last, seed, zero(seed)) for seed in seeds]
         self._reverse(point, fold, direct)
 
     def _reverse(self, point: Reversal, c: Scan | Fold, direct: Sequence[Derivative]) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from arrkernel.autodiff.emit import Derivative, Replay, alloc_like, copy_of, points, zero
+from arrkernel.autodiff.emit import Derivative, Replay, alloc_like, copy_of, or_zero, zero
 from arrkernel.autodiff.forward import falls_short
 from arrkernel.autodiff.nests import targets, writes
 from arrkernel.autodiff.normalise import Manner, manner_of
@@ -30,6 +30,7 @@ from arrkernel.ir import (
     primitive,
     total,
 )
+from arrkernel.library.memory import points
 
 if TYPE_CHECKING:
     from arrkernel.autodiff.reverse import Reversal, Step
@@ -75,7 +76,10 @@ class _SweepReversal:
         seeds = {fold: [run.take(result) for result in fold.results] for fold in s.folds}
         seeds = {fold: found for fold, found in seeds.items() if any(found)}
         extremes = [fold for fold in seeds if fold.operator.primitive in ("min", "max")]
-        shares = {fold: b.op("div", seeds[fold][0], self.count_ties(fold)) for fold in extremes}
+        shares = {
+            fold: b.op("div", or_zero(seeds[fold][0], fold.results[0]), self.count_ties(fold))
+            for fold in extremes
+        }
         ordered = [f for f in seeds if f not in shares and f.operator.primitive != "add"]
         prefixes = Prefixes.of(run, s, ordered)
         extents, outer = run.each(s.extents), run.active_scalars(s)

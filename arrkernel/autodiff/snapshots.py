@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from arrkernel.autodiff.emit import points
 from arrkernel.autodiff.nests import edited, edited_inside, is_known_outside, loads, writes
 from arrkernel.autodiff.tapes import Tape
 from arrkernel.autodiff.windows import Window, whole, window_of
@@ -25,6 +24,7 @@ from arrkernel.ir import (
     Sweep,
     product,
 )
+from arrkernel.library.memory import points
 
 
 def live_in_tapes(block: Block, tapes: Sequence[Tape]) -> Block:

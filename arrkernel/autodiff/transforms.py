@@ -9,25 +9,19 @@ from typing import Any
 
 from arrkernel.autodiff.accumulators import settle_shadows
 from arrkernel.autodiff.activity import Activity
-from arrkernel.autodiff.checkpoints import TAPE_BYTES, Checkpoints, Guess
-from arrkernel.autodiff.emit import (
-    alloc_like,
-    copy_into,
-    copy_of,
-    derived_name,
-    or_zero,
-    points,
-    zero,
-)
+from arrkernel.autodiff.checkpoints import Checkpoints, Guess
+from arrkernel.autodiff.emit import alloc_like, copy_into, copy_of, derived_name, or_zero, zero
 from arrkernel.autodiff.forward import Forward
 from arrkernel.autodiff.nests import writes
 from arrkernel.autodiff.normalise import normalise
+from arrkernel.autodiff.pieces import choices_in
 from arrkernel.autodiff.pointers import without_pointers
 from arrkernel.autodiff.prune import prune
 from arrkernel.autodiff.reverse import Ledger, Reversal
 from arrkernel.autodiff.slopes import are_guards_dear, check_no_nans
 from arrkernel.autodiff.snapshots import live_in_tapes
 from arrkernel.ir import Array, Binder, Block, Builder, Rewriter, Value, inline
+from arrkernel.library.memory import points
 
 
 def _always(claim: str) -> str:
@@ -80,7 +74,6 @@ def pull_back(
     seeds: Sequence[Value | None],
     guess: Guess = _always,
     private: Collection[Binder] = (),
-    tape_bytes: int = TAPE_BYTES,
 ) -> Block:
     """A block whose results are the given one's, and then the adjoints of the inputs. `seeds` has
     the adjoint of each result, or None for zero. Writes to `private` arrays have no effect."""
@@ -90,10 +83,10 @@ def pull_back(
         return Activity(block, inputs, [y for y, seed in zip(block.results, seeds) if seed])
 
     key = _guess_no_guards(block, guess)
-    checkpoints = Checkpoints(normalise(b, block, activity_of(block)), guess, tape_bytes)
+    checkpoints = Checkpoints(normalise(b, block, activity_of(block)), guess)
     while True:
         block = checkpoints.split(b)
-        ledger = Ledger(activity_of(block), is_guarded=key is None)
+        ledger = Ledger(activity_of(block), key is None, choices_in(block))
         naive = prune(b.block(lambda: _reverse(b, ledger, block, inputs, seeds, outer)))  # noqa: B023
         if not checkpoints.deepen(naive, ledger.tapes):
             break

@@ -35,7 +35,7 @@ def _primitive(name: str, plainly: Function) -> Function:
                 refusal = error
             if isinstance(refusal, WouldRaise):
                 plainly(*args, **kwargs)
-            raise GradientError(f"cannot differentiate: {refusal.reason}", refusal.span)
+            raise GradientError(_explained(refusal.reason), refusal.span)
         except BaseException as error:
             hide_our_frames(error)
             raise
@@ -44,6 +44,18 @@ def _primitive(name: str, plainly: Function) -> Function:
     primitive.__name__ = primitive.__qualname__ = f"_{name}"
     primitive.__arrkernel_compiled__ = compiled  # type: ignore[attr-defined]
     return primitive
+
+
+def _explained(reason: str) -> str:
+    """The usual advice on an opaque call is about speed, and would not help here."""
+    call, is_opaque, _ = reason.partition("() does not compile; ")
+    if is_opaque:
+        reason = (
+            f"{call}() does not compile, and all of a differentiated function must. Call it outside"
+            " (pass its result in, or return its arguments with has_aux), or write it with the"
+            " functions in docs/numpy.md"
+        )
+    return f"cannot differentiate: {reason}"
 
 
 def _call_on_copies(f: Function, args: Sequence[Any], kwargs: Any = None) -> None:
@@ -95,7 +107,7 @@ def jvp(f: Function, xs: Sequence[Any], dxs: Sequence[Any], has_aux: bool = Fals
 def vjp(f: Function, *xs: Any, has_aux: bool = False) -> Any:
     """`f(*xs)` and its pullback; then `aux`, if any.
 
-    The pullback takes a cotangent of the value's form, and returns a tuple with one for each of `xs`.
+    The pullback takes a cotangent of the value's form, and returns a tuple: one for each of `xs`.
     """
     value, aux, block, state = _linearise(f, has_aux, *xs)
     pullback = functools.partial(_pull, block, state)

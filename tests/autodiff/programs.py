@@ -1,4 +1,4 @@
-"""Functions to differentiate, one for each rule or way of writing. `@case` gives argument shapes."""
+"""Functions to differentiate, one for each rule or way of writing. `case` takes shapes."""
 
 import math
 
@@ -377,6 +377,22 @@ def stored_trajectory(start, step):
     for t in range(5):
         path[t + 1] = path[t] + step * np.cos(path[t] * path[t, ::-1])
     return weighed(path)
+
+
+@case((6,), (3, 4))
+def periodic_and_clamped(u, m):
+    for shift in range(3):
+        u = u + np.roll(u, shift) * np.roll(u, -1) / 9 + np.pad(u, 2, mode="reflect")[4:] / 9
+    return weighed(u) + weighed(np.roll(m * m, (1, -1), (0, 1))) + weighed(np.pad(m, 1, "edge"))
+
+
+@case((4, 4), (4,))
+def substitution(a, b):
+    x = np.zeros(4)
+    for i in range(3, -1, -1):
+        x[i] = (b[i] - a[i, i + 1 :] @ x[i + 1 :]) / a[i, i]
+        b[i] = x[i] ** 2
+    return weighed(x * b)
 
 
 @case((6,))

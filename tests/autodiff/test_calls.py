@@ -107,13 +107,32 @@ def test_pullbacks_of_changing_sizes():
 
 COMPOSED = {
     "per_example": ("y = ark.map(lambda row: ark.grad(loss)(w, row), data)", "slopes"),
-    "per_example_of_a_row": ("y = ark.map(ark.grad(lambda row: loss(w, row)), data)", "np.outer(pull, w)"),
-    "hessian": ("y = ark.map(lambda v: ark.jvp(lambda w: ark.grad(loss)(w, data), (w,), (v,))[1], np.eye(3))", "hessian"),
-    "jacobian": ("_, back = ark.vjp(lambda w: np.sin(data @ w), w)\ny = ark.map(lambda v: back(v)[0], np.eye(5))", "slopes"),
-    "named": ("g = ark.grad(loss)\ny = g(w, data) + g(w, data[:2])", "slopes.sum(0) + slopes[:2].sum(0)"),
-    "descent": ("y = w.copy()\nfor _ in range(9):\n    y -= 0.1 * ark.grad(loss)(y, data)", "descended"),
-    "third": ("y = ark.grad(ark.grad(ark.grad(lambda a: loss(w * a, data))))(1.0)", "-(pull * (data @ w) ** 3).sum()"),
-}  # fmt: skip
+    "per_example_of_a_row": (
+        "y = ark.map(ark.grad(lambda row: loss(w, row)), data)",
+        "np.outer(pull, w)",
+    ),
+    "hessian": (
+        "y = ark.map(lambda v: ark.jvp(ark.grad(loss), (w, data), (v, 0 * data))[1], np.eye(3))",
+        "hessian",
+    ),
+    "jacobian": (
+        "_, back = ark.vjp(lambda w: np.sin(data @ w), w)\n"
+        "y = ark.map(lambda v: back(v)[0], np.eye(5))",
+        "slopes",
+    ),
+    "named": (
+        "g = ark.grad(loss)\ny = g(w, data) + g(w, data[:2])",
+        "slopes.sum(0) + slopes[:2].sum(0)",
+    ),
+    "descent": (
+        "y = w.copy()\nfor _ in range(9):\n    y -= 0.1 * ark.grad(loss)(y, data)",
+        "descended",
+    ),
+    "third": (
+        "y = ark.grad(ark.grad(ark.grad(lambda a: loss(w * a, data))))(1.0)",
+        "-(pull * (data @ w) ** 3).sum()",
+    ),
+}
 
 
 @pytest.mark.parametrize("name", COMPOSED)

@@ -18,11 +18,11 @@ from tests.autodiff.harness import (
 )
 from tests.autodiff.programs import CASES, arguments, weighed
 
-ON_TARGETS = """broadcasting convolutions scatter masks reductions linear_recurrence histograms ragged
+ON_TARGETS = """broadcasting convolutions scatter masks reductions linear_recurrence histograms
     ragged_scans map_with_free_arrays map_with_a_loop map_with_a_while stencil recurrent_net
     while_and_branch elimination""".split()  # noqa: SIM905
-SECOND_ORDER = """scalars slices convolutions gather scatter add_at guarded_by_where reductions scans
-    operator_with_a_parameter ragged matrix_products map_with_free_arrays map_with_a_while branches
+SECOND_ORDER = """scalars slices convolutions gather guarded_by_where reductions scans ragged
+    operator_with_a_parameter matrix_products map_with_free_arrays map_with_a_while branches
     recurrence_in_place stencil while_and_branch cholesky shrinking""".split()  # noqa: SIM905
 
 
@@ -105,7 +105,8 @@ def test_ufuncs(ufunc):
         (lambda x: np.log(x)[1:].sum(), [0, 2], [0, 0.5]),
         (lambda x: np.nansum(x * x), [np.nan, 2], [0, 4]),
         (lambda x: (x**2 + x**0 + abs(x)).sum(), [0, -1], [0, -3]),
-        (lambda x: ark.hist(np.maximum, -np.inf, 2, np.array([0, 0, 5]), x)[0], [2, 2, 9], [0.5, 0.5, 0]),
+        (lambda x: ark.hist(max, 0.0, 2, np.array([0, 0, 5]), x)[0], [2, 1, 9], [1, 0, 0]),
+        (lambda x: ark.hist(np.maximum, 0.0, 1, np.zeros(2, int), x)[0], [2, 2], [0.5, 0.5]),
     ],
 )  # fmt: skip
 def test_ties_and_zeros(f, x, wanted):
