@@ -65,7 +65,7 @@ class Module:
         # Code generation takes about a millisecond for a simple loop, or for a math function.
         self.is_small = len(statements) <= _LARGE_PROGRAM
         if not self.is_small:
-            hot_cycles, thread_cycles = 100 * tuning.hot_cycles, 8 * tuning.thread_cycles
+            hot_cycles, thread_cycles = 300 * tuning.hot_cycles, 8 * tuning.thread_cycles
             tuning = replace(tuning, hot_cycles=hot_cycles, thread_cycles=thread_cycles)
         math_calls = (s for s in statements if isinstance(s, ir.Op) and is_math(s))
         self.inlines_math = len(list(math_calls)) <= _MOST_INLINED_MATH

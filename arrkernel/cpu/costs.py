@@ -125,6 +125,7 @@ class Costs:
                 point, finish = point + once, finish + across
             else:
                 point += 1.5 * across  # Its steps wait for each other.
+        point = max([point, *(_latency(fold.operator) / 2 for fold in sweep.folds)])
         return finish + math.prod(extents) * point
 
     def operator(self, operator: ir.Operator, width: int) -> float:
@@ -217,7 +218,8 @@ def _weight(s: ir.Stmt) -> float:
 
 
 def _latency(operator: ir.Operator) -> float:
-    return 3.0 if any(var.dtype.kind == "f" for var in operator.left) else 1.0
+    each = 3.0 if any(var.dtype.kind == "f" for var in operator.left) else 1.0
+    return each * min(len(operator.body.body), 4)
 
 
 def counted_flag(sweep: ir.Sweep, join: ir.Fold | ir.Scan) -> ir.Atom | None:

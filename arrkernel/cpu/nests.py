@@ -23,6 +23,7 @@ from arrkernel.cpu.planner import Plan, Tail
 from arrkernel.cpu.ragged import Window
 from arrkernel.cpu.readahead import Prefetch
 from arrkernel.cpu.sharing import definition, joins_of
+from arrkernel.ir.values import age
 
 _PLAIN_RUN = 32  # Terms that a float sum adds before it settles.
 _PLAIN_PRODUCTS = 4096  # BLAS, too, adds up a matrix product plainly.
@@ -201,6 +202,11 @@ class Nest:
     def _vector_loop(self, axis: int, inside: Callable[[], None]) -> None:
         context, code, width = self.context, self.code, self.plan.width
         var, (begin, end) = self.sweep.indices[axis], self.ranges[axis]
+        # Left to itself, LLVM would turn a uniform condition into a mask anew at every step.
+        for flag in sorted(
+            (v for v in self.sweep.free if isinstance(v, ir.Var) and v.dtype == ir.BOOL), key=age
+        ):
+            code.broadcast(context.values[flag], width)
         leader = self._store_to_align(axis)
         streams = [s for s in self._long_stores(axis) if self._streams_with(s, leader)]
 

@@ -16,6 +16,8 @@ from arrkernel.cpu.uniformity import varies, varying_in
 from arrkernel.cpu.wavefront import skew_rows
 
 _MOST_JAMMED_STATEMENTS = 48
+_MOST_PAIRED_STATEMENTS = 80
+_SHORT_ROW = 128
 _MOST_JAMMED_ROWS = 8
 _JAMMED = 0.5  # What jamming leaves of a nest's cost.
 _TRANSPOSED_STRIP = 64
@@ -54,10 +56,15 @@ class Reshaper:
             return []
         if banded := self._in_bands(sweep, plain):
             return banded
-        best = min(self._candidates(sweep, is_outermost), key=lambda c: c.plan.cycles, default=None)
+        candidates = () if sweep in self._finished else self._candidates(sweep, is_outermost)
+        best = min(candidates, key=lambda c: c.plan.cycles, default=None)
         if best and (best.plan.cycles < plain.cycles or tuning.lanes == "outer"):
             setup, (shape, plan) = best.setup, self._jam(best.sweep, best.plan)
         elif plain.lane_axis is None:
+            if sweep not in self._finished and self._waits_on_short_rows(sweep):
+                paired = jam(sweep, 2, planner.aliases.closure(ir.effects(sweep).writes))
+                self._finished.update(paired)
+                return paired
             setup, shape, plan = [], sweep, plain
         else:
             return []
@@ -70,6 +77,24 @@ class Reshaper:
             return []
         planner.given[shape] = plan
         return [*setup, shape]
+
+    def _waits_on_short_rows(self, sweep: ir.Sweep) -> bool:
+        """Whether each pass over a row needs the total of the last, and is too short to hide that.
+        Two rows at once then take little longer than one."""
+        sharing, passes = self.sharing(sweep), _inner_sweeps(sweep)
+        return (
+            len(sweep.indices) == 1
+            and sharing.allows_lanes(0)
+            and not (sweep.scans or sharing.scatters)
+            and len(sharing.statements) <= _MOST_PAIRED_STATEMENTS
+            and sum(bool(each.folds) for each in passes) >= 2
+            and all(
+                sweep.free.issuperset(each.extents[0].variables)
+                and self.sharing(each).is_innermost
+                and likely_extents(each)[0] <= _SHORT_ROW
+                for each in passes
+            )
+        )
 
     def _in_bands(self, sweep: ir.Sweep, plan: Plan) -> list[ir.Stmt]:
         planner = self.planner

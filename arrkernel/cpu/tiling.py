@@ -49,6 +49,7 @@ def cut_into_strips(
 def jam(sweep: ir.Sweep, copies: int, written: set[ir.Array]) -> list[ir.Stmt]:
     """A sweep over one axis, without scans, as groups of `copies` points and then the rest."""
     b, (extent,), (var,) = ir.Builder(), sweep.extents, sweep.indices
+    b.span = sweep.span
     groups = b.op("quot", extent, copies)
     with b.sweep([groups]) as grouped:
         first = grouped.indices[0] * copies
@@ -79,6 +80,7 @@ def _interleave(
 ) -> None:
     loaded: dict[tuple[ir.Array, tuple[ir.Atom, ...]], ir.Atom] = {}
     for s in block.body:
+        b.span = s.span
         if isinstance(s, ir.Sweep) and len({each.each(s.extents) for each in copiers}) == 1:
             with b.sweep(copiers[0].each(s.extents)) as shared:
                 for copier in copiers:

@@ -15,7 +15,7 @@ class Tuning:
     threads: int = field(default_factory=threads.count)
     lanes: Literal["best", "none", "inner", "outer"] = "best"
     """Which axis of a nest gets the lanes: by the cost model, or the innermost or outermost."""
-    hot_cycles: int = 40_000
+    hot_cycles: int = 12_000
     """Work that is worth more code: wider vectors, a separate tail, register tiles."""
     thread_cycles: int = 12_000
     """The least work that is worth another thread."""

@@ -425,3 +425,19 @@ def normalised_columns(b, n, m):
             b.put(y, [*s.indices, j], b.get(column, *s.indices) / total)
         grand = b.add(across, b.term(total))
     return y, grand
+
+
+@kernel
+def passes_over_short_rows(b, n, m):
+    x, y = b.input(FLOAT32, n, 100), b.alloc(FLOAT32, [n])
+    with b.sweep([n]) as rows:
+        centred = b.alloc(FLOAT32, [100])
+        with b.sweep([100]) as s:
+            (top,) = s.fold(primitive("max", FLOAT32), [b.load(x, rows.indices + s.indices)])
+        with b.sweep([100]) as s:
+            b.put(centred, s.indices, b.get(x, *rows.indices, *s.indices) - top)
+        with b.sweep([100]) as s:
+            total = b.add(s, b.get(centred, 99 - s.indices[0]))
+        b.put(y, rows.indices, total)
+        results = rows.fold(b.composition(), b.affine_map((-b.term(total)).cast(UINT32)))
+    return y, *results

@@ -21,6 +21,7 @@ TUNINGS = {
     "inner lanes, threads": Tuning(lanes="inner", **EAGER, stream_bytes=0),
     "outer lanes, threads": Tuning(lanes="outer", **EAGER),
     "avx2": Tuning(EXAMPLES["avx2"], **EAGER, stream_bytes=0),
+    "sse4": Tuning(EXAMPLES["sse4"], **EAGER, stream_bytes=0),  # As narrow as NEON, and it runs.
 }
 SIZES = [(0, 0), (0, 3), (3, 0), (1, 1), (2, 65), (15, 17), (16, 16), (33, 8), (129, 3), (4, 130)]
 
