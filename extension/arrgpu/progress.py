@@ -22,11 +22,17 @@ DELAY_SECONDS = 0.8
 _INTERVAL_SECONDS = 0.25
 
 
+def _is_interactive(shell: Any) -> bool:
+    """Programs that run whole notebooks, such as nbconvert and nbval, allow no input."""
+    return (shell.parent_header or {}).get("content", {}).get("allow_stdin", True)
+
+
 class Progress:
     """A context manager."""
 
     def __init__(self, shell: Any, is_compiling: Callable[[], bool] = lambda: False) -> None:
         self._is_notebook, self._is_compiling = is_notebook(shell), is_compiling
+        self._is_watched = _is_interactive(shell) if self._is_notebook else sys.stderr.isatty()
         self._launch: tuple[str, int, int] | None = None
         self._handle: DisplayHandle | None = None
         self._text = ""
@@ -34,7 +40,7 @@ class Progress:
         self._drawing = threading.Lock()
 
     def __enter__(self) -> "Progress":
-        if self._is_notebook or sys.stderr.isatty():
+        if self._is_watched:
             context = contextvars.copy_context()  # It tells ipykernel whose output this is.
             threading.Thread(target=context.run, args=(self._watch,), daemon=True).start()
         return self

@@ -16,6 +16,7 @@ import nbformat
 from playwright.sync_api import expect, sync_playwright
 
 PATIENCE = 180  # Seconds. Nothing waits this long unless it has failed.
+WINDOW = {"width": 1180, "height": 1200}
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
 SETTINGS = {

@@ -88,10 +88,12 @@ def link_classes(links: Iterable[int]) -> str:
 
 def listing(rows: Sequence[Row], language: str, label: str, most: int = _MOST_ROWS) -> Html:
     """The keyboard stops once at each run of rows that have the same links."""
-    shown, previous = [], None
+    shown, previous, seen = [], None, set[int]()
     for row in rows[:most]:
         code = highlighted(shorten(row.text.replace("\t", "  "), _LONGEST_LINE), language)
         classes = f"r {row.kind}".strip() + link_classes(row.links).replace(".", " ")
+        classes += " first" * (not seen.issuperset(row.links))
+        seen.update(row.links)
         stop = " tabindex=0" if row.links and row.links != previous else ""
         lead, aside = join(row.lead), join(row.aside)
         shown.append(
@@ -101,11 +103,11 @@ def listing(rows: Sequence[Row], language: str, label: str, most: int = _MOST_RO
         previous = row.links
     if len(rows) > most:
         shown.append(tag("span.r.gap", f"… and {plural(len(rows) - most, 'more line')}"))
-    return tag("pre.code", Html("".join(shown)), aria_label=label, role="group")
+    return tag("pre.code", tag("span.rows", Html("".join(shown))), aria_label=label, role="group")
 
 
 def linking(*markup: str) -> Html:
     """The style that lights all of a line's rows while one is pointed at or has the focus."""
     links = sorted({int(n) for part in markup for n in re.findall(r"[ ']l(\d+)(?=[ '])", part)})
     selectors = ",".join(f".ak:has(.l{n}:is(:hover,:focus)) .l{n}" for n in links)
-    return Html(f"<style>{selectors}{{--lit:1}}</style>" if links else "")
+    return Html(f"<style>{selectors}{{--lit:1;--pin:sticky}}</style>" if links else "")

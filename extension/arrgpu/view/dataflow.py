@@ -74,6 +74,22 @@ def boxes_of_kernels(
     return reader.boxes
 
 
+def _useful(statements: Sequence[ir.Stmt]) -> set[Any]:
+    """The variables that serve more than a check."""
+    inside = [s for top in statements for s in ir.walk(top)]
+    found: set[Any] = set()
+    for s in inside:
+        atoms = [value for block in s.blocks for value in block.results]
+        atoms += [value for fold in getattr(s, "folds", ()) for value in fold.values]
+        atoms += [s.condition] if isinstance(s, ir.If) else getattr(s, "initial", ())
+        found.update(var for atom in atoms for var in ir.variables_of(atom))
+    for s in reversed(inside):
+        is_wanted = isinstance(s, ir.Op | ir.Load) and s.result in found
+        if is_wanted or isinstance(s, ir.Store | ir.Accumulate | ir.Scan):
+            found |= s.free
+    return found
+
+
 class _Reader:
     def __init__(self, program: ir.Program, region: RegionReport) -> None:
         numbers = region.recording.numbers if region.recording else ()
@@ -88,20 +104,20 @@ class _Reader:
         self.roots: dict[Any, ir.Array] = {}  # What views and carried arrays point into.
         self.memories: dict[Any, Memory] = {}
         self.local: set[ir.Array] = set()
+        self.useful: set[Any] = set()
         self.positions = 0
 
     def estimate(self, atoms: Iterable[ir.Atom]) -> int:
         return math.prod(max(atom.substitute(self.sizes).estimate(), 0) for atom in atoms)
 
     def read_box(self, box: Box, statements: Sequence[ir.Stmt]) -> None:
-        self.box = box
+        self.box, self.useful = box, _useful(statements)
         self.read(statements, 1)
+        if not box.steps:
+            word = "check" if any(ir.effects(s).checks for s in statements) else "fill"
+            self.step("map", word, statements[0].span if statements else None, ())
         self.box = None
         self.sources = {k: v for k, v in self.sources.items() if not isinstance(k, ir.Array)}
-        if not box.steps:
-            self.box = box
-            self.step("map", "check", statements[0].span if statements else None, ())
-            self.box = None
         self.boxes.append(box)
 
     def read(self, statements: Sequence[ir.Stmt], times: int) -> None:
@@ -138,7 +154,8 @@ class _Reader:
             case ir.Sweep():
                 self.read(s.body.body, times * self.estimate(s.extents))
                 for fold in s.folds:
-                    step = self.combine("reduce", fold.operator, fold.values, s.span)
+                    span = fold.span or s.span
+                    step = self.combine("reduce", fold.operator, fold.values, span)
                     self.sources |= dict.fromkeys(fold.results, (step,))
             case ir.Loop():
                 self.pass_on(s.initial, s.carried)
@@ -167,7 +184,8 @@ class _Reader:
         found = self.of(s.args)
         adds_zero = s.op == "add" and any(getattr(arg, "value", None) == 0 for arg in s.args)
         is_index_work = not found and s.result.dtype.kind != "f"
-        if self.box and not (adds_zero or is_index_work or s.op in ("cast", "bitcast")):
+        is_plumbing = adds_zero or is_index_work or s.op in ("cast", "bitcast")
+        if self.box and s.result in self.useful and not is_plumbing:
             found = (self.step("map", _SYMBOLS.get(s.op, s.op), s.span, found),)
         self.sources[s.result] = found
 
@@ -184,14 +202,19 @@ class _Reader:
         array = self.root(array)
         if array not in self.local:
             step.outputs[self.touch(array, times, self.box.writes)] = None
-        if self.memories.get(array.name or array) not in self.box.reads:
+        if self.memory(array) not in self.box.reads:
             self.sources[array] = (step,)
 
+    def memory(self, array: ir.Array) -> Memory:
+        """Arrays of one name and size are one: to the user they are the same variable."""
+        elements = self.estimate(array.shape)
+        nbytes, name = elements * array.dtype.itemsize, array.name.removesuffix("_slot")
+        key = (name, nbytes) if name and elements > 1 else array
+        return self.memories.setdefault(key, Memory(name, nbytes))
+
     def touch(self, array: ir.Array, times: int, counts: Counter[Memory]) -> Memory:
-        """Arrays of one name are one: to the user they are the same variable."""
-        nbytes = self.estimate(array.shape) * array.dtype.itemsize
-        memory = self.memories.setdefault(array.name or array, Memory(array.name, nbytes))
-        counts[memory] = min(counts[memory] + times * array.dtype.itemsize, nbytes)
+        memory = self.memory(array)
+        counts[memory] = min(counts[memory] + times * array.dtype.itemsize, memory.nbytes)
         return memory
 
     def combine(self, kind: str, operator: ir.Operator, values: Sequence[Any], span: Any) -> Step:

@@ -7,16 +7,20 @@ from typing import Any
 import numpy as np
 
 from arrgpu.view.markup import Html, join, tag
-from arrgpu.view.model import CellRun, Kernel, planned_launches
+from arrgpu.view.model import CellRun, Kernel, final_program, planned_launches
 from arrkernel import ir
 from arrkernel.cuda import signatures
+from arrkernel.library.device_array import DeviceArray
 from arrkernel.runtime.offload import Preview
 
 
 def cells(run: CellRun, kernel: Kernel) -> tuple[str, str]:
     launch = _planned(run, kernel)
     target = " --target sim" * (kernel.event.target == "sim")
-    return f"%%arrgpu --cuda{target}\n{launch.source.rstrip()}", _call(launch, run.namespace)
+    assert kernel.region is not None
+    inputs = {param.name for param in final_program(kernel.region).params}
+    call = _call(launch, run.namespace, inputs)
+    return f"%%arrgpu --cuda{target}\n{launch.source.rstrip()}", call
 
 
 def _planned(run: CellRun, kernel: Kernel) -> Any:
@@ -32,47 +36,37 @@ def _planned(run: CellRun, kernel: Kernel) -> Any:
     return (same or alike)[0]
 
 
-def _call(launch: Preview, namespace: dict[str, Any]) -> str:
+def _call(launch: Preview, namespace: dict[str, Any], inputs: set[str]) -> str:
     """Arguments go in a dictionary, and arrays are copies, so that no variable is overwritten."""
     parameters = signatures.signature(launch.source, launch.name).parameters
     declared = launch.source.rpartition(f"{launch.name}(")[2].partition(")")[0]
     names = re.findall(r"(\w+)\s*(?:,|$)", declared)
-    written = ir.effects(ir.Block(launch.statements))
     lines = ["import numpy as np", "", "arguments = {"]
     for name, parameter, argument in zip(names, parameters, launch.arguments):
-        value = _spelled(argument, parameter, namespace, written)
+        value = _spelled(argument, parameter, namespace, inputs)
         lines.append(f'    "{name}": {value}')
     shape = f"grid={launch.grid}, block={launch.block}, shared={launch.shared}"
     return "\n".join([*lines, "}", f"{launch.name}(*arguments.values(), {shape})"])
 
 
 def _spelled(
-    argument: Any, parameter: signatures.Parameter, namespace: dict[str, Any], effects: ir.Effects
+    argument: Any, parameter: signatures.Parameter, namespace: dict[str, Any], inputs: set[str]
 ) -> str:
     if not parameter.is_pointer:
         is_plain = isinstance(argument, int) or np.isfinite(argument)
         return f"{argument!r}," if is_plain else f'float("{argument}"),'
     if not isinstance(argument, ir.Array):
         return "np.zeros(1, np.int32),"
-    shape = tuple(n.estimate() for n in argument.shape)
-    strides = tuple(n.estimate() for n in argument.strides)
-    dtype = parameter.dtype or argument.dtype
-    is_input = any(array.name == argument.name for array in effects.reads) and (
-        parameter.is_const or argument.name in namespace
-    )
-    variable: Any = namespace.get(argument.name)
-    is_variable = getattr(variable, "shape", None) == shape and variable.dtype == dtype
-    for order, axes in (("C", range(len(shape))), ("F", reversed(range(len(shape))))):
-        if argument.strides == ir.dense_strides(argument.shape, tuple(axes)):
-            if is_input and is_variable:
-                return f'np.array({argument.name}, order="{order}"),'
-            layout = f"{shape}, np.{dtype.name}" + ', order="F"' * (order == "F")
-            break
-    else:
-        layout = (
-            f"{1 + sum(abs(step) * (n - 1) for n, step in zip(shape, strides))}, np.{dtype.name}"
-        )
-    return f"np.zeros({layout})," + "  # An input: fill it in." * (is_input and parameter.is_const)
+    shape = [n.estimate() for n in argument.shape]
+    reach = 1 + sum(abs(step.estimate()) * (n - 1) for n, step in zip(shape, argument.strides))
+    dtype, name = parameter.dtype or argument.dtype, argument.name
+    is_input = parameter.is_const or name in inputs
+    variable = namespace.get(name)
+    if isinstance(variable, np.ndarray | DeviceArray) and variable.flags.forc:
+        on_host = name if isinstance(variable, np.ndarray) else f"np.asarray({name})"
+        if (variable.size, variable.dtype) == (reach, dtype):
+            return f"np.array({name})," if is_input else f"np.zeros_like({on_host}),"
+    return f"np.zeros({reach}, np.{dtype.name})," + "  # An input: fill it in." * is_input
 
 
 def button(cuda: str, call: str) -> Html:

@@ -53,12 +53,18 @@ def comparison(run: CellRun, region: RegionReport, fuse: bool) -> Html:
     """The tab with fusion on or off, whichever way the cell ran."""
     stages = {on: optimised(region, region.target, on) for on in (True, False)}
     swept = {on: dataflow.boxes_of_program(stages[on].program, region) for on in stages}
-    boxes = boxes_that_ran(run, region) if fuse == run.report.fused else swept[fuse]
+    boxes, noun = swept[fuse], "Passes over memory"
+    counts = {on: len(swept[on]) for on in stages}
     if region.target != "cpu":
-        noun = "Kernels"
-        counts = {on: len(planned_launches(region, on)) for on in stages}
-    else:
-        noun, counts = "Passes over memory", {on: len(swept[on]) for on in stages}
+        planned = {on: planned_launches(region, on) for on in stages}
+        kernels = [Kernel(launch, number=n) for n, launch in enumerate(planned[fuse], 1)]
+        boxes, noun = _boxes_of_kernels(region, stages[fuse].program, kernels), "Kernels"
+        counts = {on: len(planned[on]) for on in stages}
+        times = {step.span: box.times for box in swept[fuse] for step in box.steps}
+        for box in boxes:
+            box.times = min(times.get(step.span, 1) for step in box.steps)
+    if fuse == run.report.fused:
+        boxes = boxes_that_ran(run, region)
     fused, unfused = (dataflow.traffic(swept[on]) for on in (True, False))
     saved = size(max(unfused - fused, 0))
     return join(
@@ -91,15 +97,15 @@ def decisions(run: CellRun, made: Sequence[Decision], most: int = 60) -> Html:
         found = dict.fromkeys(filter(None, map(run.line, (decision.first, decision.second))))
         return (" → " if decision.array else " and ").join(map(str, found))
 
-    marked = [(f"✕{n} kept apart", each) for n, each in enumerate(_refusals(made), 1)]
-    marked += [("✓ fused", each) for each in made if each.fused]
+    marked = [
+        (tag("b.bad", tag("span.refusal", number), " kept apart"), each)
+        for number, each in enumerate(_refusals(made), 1)
+    ]
+    marked += [(tag("b.good", "✓ fused"), each) for each in made if each.fused]
     rows = {(mark, lines(each), each.array, each.reason): None for mark, each in marked[: 4 * most]}
     if not rows:
         return note("There was nothing to fuse.")
-    cells = [
-        [tag(f"b.whole.{'good' if '✓' in mark else 'bad'}", mark), where, tag("code", array), why]
-        for mark, where, array, why in list(rows)[:most]
-    ]
+    cells = [[mark, where, tag("code", array), why] for mark, where, array, why in rows][:most]
     return join(heading("Decisions"), table(["", "Lines", "Array", "Why"], cells, "prose"))
 
 
@@ -252,7 +258,7 @@ class _Drawing:
     def array(self, memory: Memory, refusal: int | None) -> Html:
         x, top = self.centre[memory], _ARRAY_TOP
         is_named = memory.name.isidentifier()
-        caption = size(memory.nbytes)
+        corner = x + _ARRAY_WIDTH / 2 - 4
         return tag(
             "g.array" if is_named else "g.array.temporary",
             tag(
@@ -264,5 +270,7 @@ class _Drawing:
                 rx=4,
             ),
             tag("text", shorten(memory.name, 9) if is_named else "temp", x=x, y=top + 18),
-            tag("text.small", caption, refusal and tag("tspan", f" ✕{refusal}"), x=x, y=top + 34),
+            tag("text.small", size(memory.nbytes), x=x, y=top + 34),
+            refusal and tag("circle", cx=corner, cy=top + _ARRAY_HEIGHT - 2, r=10),
+            refusal and tag("text.refusal", refusal, x=corner, y=top + _ARRAY_HEIGHT + 3),
         )

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from arrgpu.view.code import Row, highlighted, lines_of, listing
-from arrgpu.view.kernels import WARP, counted, cuda_rows, header_length
+from arrgpu.view.kernels import WARP, counted, cuda_rows
 from arrgpu.view.markup import (
     Html,
     count,
@@ -47,17 +47,12 @@ _MOST_ELEMENTS = 1024  # Of one shared array.
 
 
 def counters(run: CellRun, kernel: Kernel) -> Html:
-    """Of the primitives, only the lines that ran."""
-    launch = kernel.event
-    by_line, totals = launch.completion.line_counters, launch.counters
+    by_line, totals = kernel.event.completion.line_counters, kernel.event.counters
     columns = [name for name in _COLUMNS if getattr(totals, name)]
     most = {name: max(getattr(each, name) for each in by_line.values()) for name in columns}
     rows = cuda_rows(run, kernel)
-    start = header_length(kernel, rows)
-    primitives = [row for row in rows[:start] if row.number in by_line]
-    rows = rows[start:]
-    if primitives:
-        rows += [Row(""), Row("// The lines of the primitives that ran:"), *primitives]
+    counted_lines = sorted(by_line.keys() - {0}) or [1, len(rows)]
+    rows = rows[counted_lines[0] - 1 : counted_lines[-1]]
     for row in rows:
         found = by_line.get(row.number, Counters())
         row.lead = [_cell(name, found, most[name]) for name in columns]
@@ -89,8 +84,9 @@ def access_label(launch: Launch, access: "Access") -> str:
     cost = plural(access.sectors, "sector")
     if access.space == "shared":
         cost = plural(access.bank_conflicts, "conflict")
-    text = lines_of(launch.source)[access.line - 1].strip() if access.line else access.opcode
-    return f"line {access.line}, {access.space} {access.kind}, {cost}: {shorten(text, 48)}"
+    line = access.line
+    text = lines_of(launch.source)[line - 1].strip() if line else access.opcode
+    return f"line {line}, {access.space} {access.kind}, {cost}: {shorten(text, 48)}"
 
 
 def costliest(accesses: Sequence["Access"]) -> int:
@@ -212,7 +208,7 @@ def phase(launch: Launch, position: int) -> Html:
     barriers = sum(not each.is_last for each in trace.phases)
     title = "At the block’s end" if now.is_last else f"At barrier {position + 1} of {barriers}"
     arrays = [
-        _shared(name, trace.dtypes[name], values, before.get(name), _largest(trace.phases, name))
+        _shared(name, trace.dtypes[name], values, before.get(name))
         for name, values in now.shared.items()
         if values
     ]
@@ -244,13 +240,10 @@ def _threads(now: "Phase", threads: int) -> Html:
     return join(heading("Threads", remark), tag("div.cells.threads", rows, style="--columns:32"))
 
 
-def _largest(phases: Sequence["Phase"], name: str) -> float:
-    values = (value for each in phases for value in each.shared[name][:_MOST_ELEMENTS] if value)
-    return max((abs(value) for value in values if math.isfinite(value)), default=1)
-
-
-def _shared(name: str, dtype: str, values: Sequence[Any], before: Any, largest: float) -> Html:
+def _shared(name: str, dtype: str, values: Sequence[Any], before: Any) -> Html:
+    """Larger values are darker."""
     shown = values[:_MOST_ELEMENTS]
+    largest = max((abs(value) for value in shown if value and math.isfinite(value)), default=1)
     texts = ["·" if value is None else _number(value) for value in shown]
     old = before or [None] * len(shown)
     changes = [repr(value) != repr(earlier) for value, earlier in zip(shown, old)]
@@ -262,9 +255,9 @@ def _shared(name: str, dtype: str, values: Sequence[Any], before: Any, largest: 
         )
         for value, text, is_changed in zip(shown, texts, changes)
     ]
-    columns = WARP if max(map(len, texts)) <= 3 and len(shown) > 64 else WARP // 2
+    columns = WARP if max(map(len, texts)) <= 3 and len(shown) >= WARP else WARP // 2
     part = f"the first {len(shown):,} shown; " * (len(shown) < len(values))
-    remark = f"{dtype}[{len(values):,}]; {part}{sum(changes):,} changed, in frames; · is unwritten"
+    remark = f"{dtype}[{len(values):,}]; {part}{sum(changes):,} changed, underlined; · is unwritten"
     rows = _rows(cells, columns, lambda start: f"[{start}]")
     return join(
         heading(f"Shared memory: {name}", remark),

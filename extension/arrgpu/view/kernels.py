@@ -13,7 +13,8 @@ WARP = 32
 _REGISTER_UNIT = 256  # A warp's registers come in multiples of this.
 _SCHEDULERS = 4  # Each has a quarter of a multiprocessor's registers.
 _SHARED_UNIT = 128
-_LOCATION = re.compile(r"\.loc\s+1\s+(\d+)(?:.*inlined_at\s+1\s+(\d+))?")
+_DIRECTIVE = re.compile(r"\s+\.|\.?[Ll]CPI")  # In assembly: data, and its labels.
+_LOCATION = re.compile(r"\.loc\s+(\d+ \d+ \d+)(?:.*inlined_at (\d+ \d+ \d+))?")
 
 
 def cuda_rows(run: CellRun, kernel: Kernel) -> list[Row]:
@@ -30,7 +31,7 @@ def _links(run: CellRun, kernel: Kernel, line: int) -> tuple[int, ...]:
     return run.links(kernel.event.source_spans.get(line))
 
 
-def header_length(kernel: Kernel, rows: list[Row]) -> int:
+def _header_length(kernel: Kernel, rows: list[Row]) -> int:
     """How many lines of a generated kernel are the primitives that all kernels share."""
     if kernel.region is None:
         return 0
@@ -42,7 +43,7 @@ def header_length(kernel: Kernel, rows: list[Row]) -> int:
 
 def cuda_listing(run: CellRun, kernel: Kernel, most: int = 3000, header: bool = False) -> Html:
     rows = cuda_rows(run, kernel)
-    start = header_length(kernel, rows)
+    start = _header_length(kernel, rows)
     body = listing(rows[start:], "cuda", f"CUDA of {kernel.event.name}", most)
     if not (header and start):
         return body
@@ -50,27 +51,33 @@ def cuda_listing(run: CellRun, kernel: Kernel, most: int = 3000, header: bool = 
     return join(tag("details.fold", title, listing(rows[:start], "cuda", "Primitives")), body)
 
 
+def located_at_calls(ptx: str) -> str:
+    """PTX in which inlined code belongs to the kernel's own line that calls it."""
+    outermost: dict[str, str] = {}
+
+    def relocate(location: re.Match[str]) -> str:
+        here, caller = location.groups()
+        outermost[here] = outermost.get(caller, caller) if caller else here
+        return f".loc {outermost[here]}"
+
+    return _LOCATION.sub(relocate, ptx)
+
+
 def ptx_listing(run: CellRun, kernel: Kernel) -> Html:
     """Beside each run of instructions is the CUDA line that it came from."""
     from arrkernel.cuda import nvrtc
 
-    rows, line, shown = [], 0, 0
-    links: tuple[int, ...] = ()
-    for text in lines_of(nvrtc.compile_ptx(kernel.event.source, _limits(kernel).architecture)):
-        word = text.strip()
-        if word.startswith(".section"):
-            break
-        if location := _LOCATION.match(word):
-            line = int(location[1])
-            callers = (_links(run, kernel, int(n)) for n in location.groups() if n and int(n))
-            links = next(filter(None, callers), links)
-        elif word and not word.startswith(("//", ".loc", ".file")):
-            if word == "}" and not text[0].isspace():
-                line, links = 0, ()
-            rows.append(
-                Row(re.sub(r"(?<=\S)\s+", " ", text), line if line != shown and line else "", links)
-            )
-            shown = line
+    ptx = nvrtc.compile_ptx(kernel.event.source, _limits(kernel).architecture)
+    rows, line, numbered = [], 0, 0
+    for text in lines_of(located_at_calls(ptx).partition("\t.section")[0]):
+        if location := _LOCATION.search(text):
+            line = int(location[1].split()[1])
+        elif text.strip() and not text.lstrip().startswith(("//", ".file")):
+            line *= text != "}"
+            number = line if line not in (0, numbered) else ""
+            links = _links(run, kernel, line) if line else ()
+            rows.append(Row(re.sub(r"(?<=\S)\s+", " ", text), number, links))
+            numbered = line
     return listing(rows, "ptx", f"PTX of {kernel.event.name}")
 
 
@@ -88,11 +95,11 @@ def cpu_listing(run: CellRun, kernel: Kernel, as_assembly: bool) -> Html:
         if as_assembly:
             linked = engine.join(text, *(each.text for each in source.support()))
             text = engine.assembly(linked, source.effort)
-    lines = [line for line in lines_of(text) if line and not line.lstrip().startswith(".cfi")]
+    lines = [line for line in lines_of(text) if line and not _DIRECTIVE.match(line)]
     rows = [Row(line, number) for number, line in enumerate(lines, 1)]
     plan = "; ".join(dict.fromkeys(source.module.notes)) or "scalar code on one thread"
     return join(
-        note("On the CPU the whole region is one function. ", tag("b", plan, ".")),
+        note(tag("b", "On the CPU"), " the whole region is one function: ", plan, "."),
         listing(rows, "assembly" if as_assembly else "llvm", "The CPU's code"),
     )
 

@@ -57,7 +57,7 @@ class Kernel(Activity):
     def title(self) -> str:
         return f"{self.label} · {self.event.name}"
 
-    @property
+    @cached_property
     def badge(self) -> Html:
         return tag(f"b.badge.{hue(self.number)}", self.label)
 

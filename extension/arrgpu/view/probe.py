@@ -6,10 +6,13 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from arrgpu.view.kernels import located_at_calls
 from arrgpu.view.model import CellRun, Kernel, optimised
+from arrkernel.cuda import nvrtc
 from arrkernel.lower.executable import Copy, Launch
 from arrkernel.sim import Simulator, Watch
 from arrkernel.sim.launch import Progress
+from arrkernel.sim.simulator import ARCHITECTURE
 
 MOST_SECONDS = 120  # A widget's callback cannot be interrupted.
 
@@ -21,13 +24,18 @@ class _Enough(Exception):
 class _Probe(Simulator):
     """Traces each kernel's first launch, and stops once it has seen as many as are `wanted`."""
 
-    def begin(self, watch: Watch, wanted: int, progress: Progress) -> None:
+    def begin(self, watch: Watch, wanted: int, progress: Progress, is_generated: bool) -> None:
+        """In generated kernels, the shared primitives count at the lines that call them."""
+        self.is_generated = is_generated
         self.watch, self.wanted, self.progress = watch, wanted, progress
         self.seen: set[object] = set()
         self.deadline = time.monotonic() + MOST_SECONDS
 
     def load(self, source: str, name: str) -> Any:
-        kernel: Any = super().load(source, name)
+        ptx = nvrtc.compile_ptx(source, ARCHITECTURE)
+        kernel: Any = self.load_ptx(
+            located_at_calls(ptx) if self.is_generated else ptx, name, source
+        )
         kernel.launch = functools.partial(self._launch, object(), kernel.launch)
         return kernel
 
@@ -54,15 +62,19 @@ _probe = functools.cache(_Probe)
 
 def traced(run: CellRun, kernel: Kernel, block: int, warp: int, progress: Progress) -> Launch:
     """The kernel's first launch, with a `completion.trace`. No variable changes."""
-    from arrkernel.cuda import nvrtc
-
     nvrtc.version()
     siblings = (
         [kernel] if kernel.region is None else run.cuda_kernels(run.kernels_of(kernel.region))
     )
     position = siblings.index(kernel)
-    with _probe() as probe:
-        probe.begin(Watch(block=block, warp=warp, phases=128), position + 1, progress)
+    probe = _probe()
+    with probe:
+        probe.begin(
+            Watch(block=block, warp=warp, phases=128),
+            position + 1,
+            progress,
+            kernel.region is not None,
+        )
         events = _events(run, kernel, probe)
     launches = [e for e in events if isinstance(e, Launch) and e.completion and e.completion.trace]
     same = [launch for launch in launches if launch.source == kernel.event.source]

@@ -133,4 +133,5 @@ def _stages(run: CellRun, rows: int) -> Html:
             panes.append(stages.cuda_pane(run, cuda, rows // len(cuda)))
         return stages.side_by_side(*panes)
 
-    return join(source_listing(run, rows // 4, reasons=False), _by_region(run, build))
+    has_links = any(_small_regions(run))
+    return join(has_links and source_listing(run, rows // 4, reasons=False), _by_region(run, build))

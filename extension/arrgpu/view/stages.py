@@ -78,8 +78,10 @@ def _rows(run: CellRun, program: ir.Program) -> list[Row]:
 
 def _compared(before: list[Row], after: list[Row]) -> list[Row]:
     """Both listings as one. A temporary's new number, or a new indent, is no change."""
-    keys = ([re.sub(r"_\d+\b", "", row.text.strip()) for row in rows] for rows in (before, after))
-    matcher = difflib.SequenceMatcher(None, *keys, autojunk=len(after) > 400)
+    old, new = (
+        [re.sub(r"_\d+\b", "", row.text.strip()) for row in rows] for rows in (before, after)
+    )
+    matcher = difflib.SequenceMatcher(None, old, new, autojunk=len(after) > 400)
     merged = []
     for verb, old_start, old_end, start, end in matcher.get_opcodes():
         if verb == "equal":

@@ -9,7 +9,7 @@ _TARGETS = {"cpu": "CPU", "cuda": "GPU", "sim": "GPU simulator"}
 def summary(run: CellRun) -> Html:
     target = tag("b.target", _TARGETS.get(run.report.target, run.report.target))
     facts = _of_a_definition(run) if run.kernels and not run.kernels[0].count else _of_a_run(run)
-    return tag("span.summary", target, [[" ", fact] for fact in facts if fact])
+    return tag("span.summary", target, [[tag("i", " · "), fact] for fact in facts if fact])
 
 
 def _of_a_definition(run: CellRun) -> list[Html | None]:

@@ -8,16 +8,20 @@ import ast
 import io
 import math
 import pickle
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
-from arrgpu.view.model import CellRun
+from arrgpu.view.model import CellRun, final_program
+from arrkernel import ir
 from arrkernel.frontend.names import DEFINITIONS, usage, usage_of_block
 from arrkernel.library.device_array import DeviceArray
 
+_WITHOUT_ARRAYS = sys.stdlib_module_names | {"__main__", "arrkernel", "cloudpickle", "numpy"}
 _GROWTH = 4
 _FEWEST_ELEMENTS = 16
 _MOST_BYTES = 128 * 2**20  # Of all inputs.
@@ -52,9 +56,13 @@ class Experiment:
         self._source = "\n".join(map(ast.unparse, statements))
         reads = usage_of_block(statements).reads & run.namespace.keys()
         arrays: dict[int, Any] = {}
+        packages: set[str] = set()
 
         class Pickler(cloudpickle.Pickler):
             def persistent_id(self, value: Any) -> int | None:
+                if isinstance(value, ModuleType | FunctionType | type):
+                    home = value.__name__ if isinstance(value, ModuleType) else value.__module__
+                    packages.add(str(home).partition(".")[0])
                 if type(value) not in (np.ndarray, DeviceArray) or value.dtype.hasobject:
                     return None
                 arrays[id(value)] = value
@@ -63,7 +71,7 @@ class Experiment:
         pickled = io.BytesIO()
         Pickler(pickled).dump({name: run.namespace[name] for name in reads})
         self._pickled, self._arrays = pickled.getvalue(), arrays
-        _refuse_hidden_writes(run, list(arrays.values()))
+        _refuse_hidden_writes(run, packages)
         largest = max(arrays.values(), key=lambda array: array.size, default=np.empty(0))
         self._shape = largest.shape or (0,)
 
@@ -84,7 +92,7 @@ class Experiment:
                 failure = error
             else:
                 yield point
-                growth = max(point.numpy / latest.numpy, _GROWTH) if latest else _GROWTH
+                growth = np.clip(point.numpy / (latest or point).numpy, _GROWTH, _GROWTH**2)
                 if max(point.numpy, point.ours) * growth > _LONGEST_SECONDS:
                     return
                 latest = point
@@ -157,15 +165,11 @@ def _compiled_statements(run: CellRun, body: Sequence[ast.AST]) -> Iterator[ast.
             yield from _compiled_statements(run, inner)
 
 
-def _refuse_hidden_writes(run: CellRun, copied: list[Any]) -> None:
-    """A module is not copied, so code that updates one of its arrays must not run again."""
-    from arrkernel import ir
-
-    for region in run.regions:
-        for array in ir.written_params(next(iter(region.programs.values()))):
-            variable = run.namespace.get(array.name)
-            if not isinstance(variable, np.ndarray | DeviceArray):
-                raise LookupError(
-                    f"the code updates `{array.name}`, which is not a variable of the notebook and"
-                    " may not be copied; --time compares it while the cell runs"
-                )
+def _refuse_hidden_writes(run: CellRun, packages: set[str]) -> None:
+    """Modules are not copied, so an update in place could reach one's arrays a second time."""
+    shared = sorted(packages - _WITHOUT_ARRAYS)
+    if shared and any(ir.written_params(final_program(region)) for region in run.regions):
+        raise LookupError(
+            f"the code updates arrays in place and uses the module `{shared[0]}`, which cannot be"
+            " copied; --time compares it with NumPy while the cell runs"
+        )
