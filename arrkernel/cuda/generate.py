@@ -11,6 +11,7 @@ from arrkernel.cuda.kernels.ordering import settle_order
 from arrkernel.cuda.kernels.pairs import all_pairs, in_pieces
 from arrkernel.cuda.kernels.ragged import Flattening, ragged_part
 from arrkernel.cuda.kernels.rewrites import fills_as_sweeps, narrow_counts
+from arrkernel.cuda.kernels.serial_rows import with_local_rows
 from arrkernel.cuda.kernels.sizes import Sizes
 from arrkernel.cuda.kernels.stages import Stage, cut, separated
 from arrkernel.cuda.kernels.surveys import (
@@ -59,7 +60,10 @@ def _launches(job: Job) -> Iterator[KernelLaunch]:
         yield one_block(job, _simplified(job, body))
         return
     at = body.index(main)
-    steps, epilogue = _simplified(job, [main]), _simplified(job, body[at + 1 :])
+    steps, epilogue = (
+        _simplified(job, [with_local_rows(job, main)]),
+        _simplified(job, body[at + 1 :]),
+    )
     if all(isinstance(s, Sweep | Alloc) for s in steps):
         yield from _in_steps(job, Stage(body[:at], main, epilogue), steps)
     else:  # The sweep has to run in order.

@@ -12,7 +12,8 @@ from tests.cases.runner import cases_in, check_case
 from tests.cuda.harness import TINY
 from tests.fuzz.differential import campaign, compare
 
-CASES = list(cases_in(Path(__file__).parents[1] / "cases" / "combinators.txt"))
+FILES = Path(__file__).parents[1] / "cases" / "combinators.txt", Path(__file__).parent / "cells.txt"
+CASES = [case for path in FILES for case in cases_in(path)]
 
 
 @pytest.fixture
@@ -38,7 +39,7 @@ def draw_versions(monkeypatch, simulate):
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_combinators(draw_versions, case):
+def test_cases(draw_versions, case):
     draw_versions(case.name)
     check_case(case, "sim")
 

@@ -8,6 +8,7 @@ import pytest
 import arrkernel as ark
 from arrkernel.cuda import nvrtc
 from arrkernel.cuda.kernels.groups import Group
+from arrkernel.cuda.kernels.pairs import Tiling
 from arrkernel.cuda.kernels.versions import Version
 from tests.cuda.harness import TINY, code, floats, kinds, run, whole
 
@@ -174,7 +175,7 @@ def test_a_carried_array_takes_turns_between_two_buffers(force, size):
 
     force(Version(Group(size)))
     (launch,) = run(diffuse_rows, floats(40, 200), reference=lambda x: np.array([*map(diffuse, x)]))
-    assert launch.shared == 2 * 4 * 200 * launch.block[0] // size
+    assert launch.shared // (4 * 200 * launch.block[0] // size) == 2
     assert code(launch).count("sync()") <= 3
 
 
@@ -192,6 +193,18 @@ def test_a_serial_loop_in_a_row_runs_in_one_thread(force, version):
 
     force(version)
     run(smoothed, floats(70, 5001))
+
+
+def test_a_row_that_a_loop_walks_along_goes_through_shared_memory():
+    def smoothed(x):
+        h = x.copy()
+        for t in range(1, x.shape[1]):
+            h[:, t] += 0.5 * h[:, t - 1]
+        return h
+
+    x = floats(8192, 128)
+    (launch,) = run(smoothed, x)
+    assert 32 * launch.counters.sectors < 1.1 * 2 * x.nbytes
 
 
 def test_rows_of_rows_get_groups_within_a_group(force):
@@ -217,6 +230,13 @@ def test_a_long_float32_sum_is_as_good_as_a_pairwise_one(simulate):
     x = np.full(2**21, 0.1, np.float32)
     total = ark.jit(lambda x: x.sum(), target="sim", strict=True)(x)
     assert abs(total / x.sum(dtype=float) - 1) < 2e-6
+
+
+def test_a_long_float32_sum_in_tiles_is_accurate_too(force):
+    force(Version(Group(1), tiling=Tiling(1, 1, 1, 256, 4)))
+    x, y = np.zeros(64, np.float32), np.full(60000, 0.1, np.float32)
+    totals = ark.jit(lambda x, y: np.abs(x[:, None] - y).sum(axis=1), "sim", strict=True)(x, y)
+    assert abs(totals[0] / y.sum(dtype=float) - 1) < 5e-6
 
 
 def test_only_a_matrix_product_fuses_its_multiplications():

@@ -10,6 +10,7 @@ import arrkernel as ark
 from arrkernel.cuda.kernels.groups import THREAD, Group
 from arrkernel.cuda.kernels.pairs import Tiling
 from arrkernel.cuda.kernels.versions import Version
+from arrkernel.optimise.cost import TINY
 from tests.cuda.harness import (
     H100,
     TINY,
@@ -108,8 +109,9 @@ def test_several_blocks_a_row(simulate, force, group):
 
 
 @pytest.mark.parametrize("length", [2, 3, 4, 6, 10, 16, 24, 32])
-def test_short_rows(force, length):
-    force(Version(THREAD))
+def test_short_rows(request, length):
+    if length > TINY:  # The optimiser unrolls shorter rows, which leaves nothing to choose.
+        request.getfixturevalue("force")(Version(THREAD))
     (launch,) = run(scan_last, *affine_maps(4099, length), reference=composed)
     assert launch.counters.bank_conflicts == 0
     assert 32 * launch.counters.sectors < 1.01 * 16 * 4099 * length

@@ -30,8 +30,8 @@ from arrkernel.ir import (
     total,
 )
 
-_COPIES_BYTES = 32 * 1024
 _MOST_COPIES = 32
+_BLOCKS = 2
 _MOST_PASSES = 4  # Reading the keys more often than this is slower than global atomics.
 _MOST_REPEATED_COST = 80
 _UPDATES_PER_THREAD = 8
@@ -95,14 +95,16 @@ def privatise(job: Job, sweep: Sweep) -> Private | None:
         nbytes = sum(h.nbytes for h in histograms)
         passes = ceiling(nbytes, room)
         is_large = 3 * nbytes > limits.shared_per_multiprocessor
-        threads, blocks = (1024, 1) if is_large else (512, 2)
+        threads, blocks = (1024, 1) if is_large else (512, _BLOCKS)
         blocks = ceiling(blocks * limits.multiprocessors, passes)
         per_block = [
             max(h.count // blocks, min(h.count, threads * _UPDATES_PER_THREAD)) for h in histograms
         ]
         reuse = min(count // h.bins for count, h in zip(per_block, histograms))
         if reuse >= 2 and (passes == 1 or (can_repeat and passes <= most_passes)):
-            most = max(min(_MOST_COPIES, _COPIES_BYTES // nbytes, room // nbytes, reuse // 2), 1)
+            most = max(
+                min(_MOST_COPIES, limits.shared_per_multiprocessor // (_BLOCKS + 1) // nbytes, reuse // 2), 1
+            )
             copies = 1 << most.bit_length() - 1
             copy, turn = Var("copy", INT64, (0, copies - 1)), Var("turn", INT64, (0, passes - 1))
             empty = Private((), sweep, (), threads, blocks, copy, copies, turn, passes)

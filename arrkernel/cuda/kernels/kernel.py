@@ -35,6 +35,7 @@ from arrkernel.ir import (
 from arrkernel.ir.facts import Facts
 
 _MOST_PARAMETERS = 512
+_BANK_ROW_BYTES = 128
 _MOST_SCRATCH_BYTES = 2**30  # With more, fewer blocks take turns at the work.
 _STATIC_SHARED = 4 * 1024 + 256  # Locks and a ticket.
 
@@ -89,6 +90,7 @@ class Kernel:
         self.depths: dict[Array, int] = {}
         self.structs: dict[str, str] = {}
         self.locks: dict[bool, str] = {}  # By whether the table is in shared memory.
+        self.static_shared = _STATIC_SHARED  # At most.
         self.stops = 0  # How many places so far may set `stopped`.
         self._written = self.storage.aliases.closure(effects(program).writes)
         self._parameters: dict[Atom | Array | Word, str] = {}
@@ -241,9 +243,12 @@ class Kernel:
             return f"shared + {start}" if start else "shared"
 
         for group, arena in sorted(self.storage.arenas.items(), key=lambda a: a[1].instances):
-            start = take(arena.instances * arena.nbytes)
+            pitch = arena.nbytes
+            if pitch and group.lanes < WARP:  # Keep a warp's groups in different banks.
+                pitch += (max(4 * group.lanes, VECTOR_BYTES) - pitch) % _BANK_ROW_BYTES
+            start = take(arena.instances * pitch)
             if arena.instances > 1 and arena.nbytes:
-                own = f"({self.instance(group)}) * {arena.nbytes}"
+                own = f"({self.instance(group)}) * {pitch}"
                 lines.append(f"char* const {arena.name} = {start} + {own};")
         if size := self._staging_bytes:
             start = take(self.threads // WARP * size)
@@ -262,7 +267,7 @@ class Kernel:
         declarations, shared = self._shared_declarations(re.sub("//.*", "", body))
         if len(self._parameters) > _MOST_PARAMETERS:
             raise CompileError(f"a kernel can have only {_MOST_PARAMETERS} arrays and scalars")
-        if shared + _STATIC_SHARED > self.job.limits.shared_per_block:
+        if shared + self.static_shared > self.job.limits.shared_per_block:
             raise TooMuchShared("the work needs more shared memory than a block can have")
         stand_ins = {
             array: self.job.scratch(array.name, array.dtype, blocks * count)

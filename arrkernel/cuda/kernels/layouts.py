@@ -15,6 +15,11 @@ from arrkernel.ir import ZERO, Alloc, Const, Operator, Sweep, product
 MOST_STAGED_BYTES = 256  # A lane. Rows longer than this are better off with a group each.
 _BLOCKED_BYTES = 64
 _MOST_ITEMS = 32
+_MAP_ITEMS = 8
+_FOLD_ITEMS = 16
+_SCAN_ITEMS = 16
+_CHUNK_REGISTERS = 24
+_SCAN_REGISTERS = 64
 _MOST_CHUNK_CODE = 700
 _MOST_VECTOR_CODE = 1600
 _MOST_ROW_CODE = 3000
@@ -177,8 +182,8 @@ def chunked_layout(kernel: Kernel, each: Survey, group: Group, sharers: int = 1)
     if _is_one_at_a_time(sweep):
         return Layout(group, 1, 1)
     points = math.prod(map(kernel.sizes.estimate, sweep.extents))
-    registers = 64 if sweep.scans and kernel.threads <= 512 else 24
-    most = 16 if sweep.scans or sweep.folds else 8
+    registers = _SCAN_REGISTERS if sweep.scans and kernel.threads <= 512 else _CHUNK_REGISTERS
+    most = _SCAN_ITEMS if sweep.scans else _FOLD_ITEMS if sweep.folds else _MAP_ITEMS
     code = code_size(sweep.body) + sum(code_size(fold.operator) for fold in sweep.folds) + 1
     affordable = min(most, _MOST_CHUNK_CODE // code, max(points // group.size, 1))
     items = _floor_power(min(affordable, registers // words_per_item([each])))

@@ -32,9 +32,8 @@ from arrkernel.ir import (
 )
 
 TILE_THREADS = 256
-_MOST_SLICE_BYTES = 40 * 1024  # Static shared memory stops at 48 KB.
+MOST_SLICE_BYTES = 32 * 1024  # The next slice waits in registers, 32 a thread.
 _MOST_TOTAL_WORDS = 64
-_MOST_FETCHED_WORDS = 32
 _MOST_STEP_CODE = 640
 
 
@@ -148,7 +147,7 @@ def tilings(job: Job, pairs: AllPairs) -> Iterator[Tiling]:
         is_light = (
             rows * columns * words <= _MOST_TOTAL_WORDS and rows * columns * code <= _MOST_STEP_CODE
         )
-        if is_light and nbytes <= min(_MOST_SLICE_BYTES, 4 * _MOST_FETCHED_WORDS * TILE_THREADS):
+        if is_light and nbytes <= MOST_SLICE_BYTES:
             unrolling = min(power_of_two_above(_MOST_STEP_CODE // (rows * columns * code) // 2), 8)
             yield Tiling(rows, columns, across, depth, unrolling)
 

@@ -17,10 +17,15 @@ from arrkernel.cuda.kernels.groups import THREAD, VECTOR_BYTES, Group
 from arrkernel.cuda.kernels.kernel import Kernel
 from arrkernel.cuda.kernels.scalars import PRIMARY, UNARY, Code, Combiner, c_type
 from arrkernel.cuda.kernels.sizes import ceiling, power_of_two_above
-from arrkernel.cuda.kernels.surveys import Remembered, combinations, is_unrolled, running_time
+from arrkernel.cuda.kernels.surveys import (
+    Remembered,
+    combinations,
+    is_float32_sum,
+    is_unrolled,
+    running_time,
+)
 from arrkernel.errors import CompileError
 from arrkernel.ir import (
-    FLOAT32,
     FLOAT64,
     Accumulate,
     Alloc,
@@ -330,8 +335,7 @@ class ThreadCode:
         points = product(s.extents)
         for part in combinations(s):
             combiner = self.combiner(part.operator, part.results[0])
-            is_sum = part.operator.primitive == "add" and part.results[0].dtype == FLOAT32
-            if is_sum and self.kernel.sizes.estimate(points) > _LONGEST_FLOAT32_SUM:
+            if is_float32_sum(part) and self.kernel.sizes.estimate(points) > _LONGEST_FLOAT32_SUM:
                 combiner = Combiner(part.operator, "", "double", FLOAT64.itemsize, combiner.neutral)
             self._totals[part] = combiner, self.start_total(part, combiner)
         pragma = "unroll" if is_unrolled(s) else ""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from arrkernel.cuda.kernels.sizes import Sizes
 from arrkernel.ir import (
+    FLOAT32,
     ONE,
     OPS,
     Accumulate,
@@ -59,6 +60,10 @@ def contains(node: Node, *kinds: type) -> bool:
 
 def combinations(sweep: Sweep) -> tuple[Scan | Fold, ...]:
     return *sweep.scans, *sweep.folds
+
+
+def is_float32_sum(part: Scan | Fold) -> bool:
+    return part.operator.primitive == "add" and part.results[0].dtype == FLOAT32
 
 
 def arrays_of(access: Access) -> tuple[Array, ...]:

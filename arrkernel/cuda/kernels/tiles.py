@@ -9,14 +9,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from arrkernel.cuda.kernels.groups import VECTOR_BYTES, Group
-from arrkernel.cuda.kernels.pairs import TILE_THREADS, AllPairs, Side, Tiling
+from arrkernel.cuda.kernels.pairs import MOST_SLICE_BYTES, TILE_THREADS, AllPairs, Side, Tiling
 from arrkernel.cuda.kernels.places import unflatten
 from arrkernel.cuda.kernels.scalars import Code, Combiner, c_type
 from arrkernel.cuda.kernels.sizes import ceiling
 from arrkernel.cuda.kernels.statements import ThreadCode
+from arrkernel.cuda.kernels.surveys import is_float32_sum
 from arrkernel.cuda.kernels.teamwork import GroupCode
 from arrkernel.ir import INT64, ZERO, Atom, Binder, Block, Fold, Load, Var, product
 
+_LONGEST_PLAIN_SUM = 512
 _SECTOR_STEPS = 8  # Neighbours along the folded axis that a warp fetches together.
 
 
@@ -58,6 +60,7 @@ class Tiles:
             )
         # With no second axis, the threads of a row share the folded axis.
         self.sharers = 1 if pairs.columns else across
+        self._dimensions = "".join(f"[{axis.each}]" for axis in self.axes)
         self.slices: dict[Load, tuple[_Axis | None, str, str]] = {}  # Shared, and on the way there.
 
     @property
@@ -71,7 +74,6 @@ class Tiles:
         unflatten(
             self.thread, indices, [*batch.values(), *(a.tiles for a in self.axes)], tile, indices
         )
-        dimensions = "".join(f"[{axis.each}]" for axis in self.axes)
         combiners = {
             fold: self.thread.combiner(fold.operator, fold.results[0]) for fold in self.inner.folds
         }
@@ -84,9 +86,9 @@ class Tiles:
             if b in later
         }
         for fold, name in sums.items():
-            out.line(f"{combiners[fold].ctype} {name}{dimensions};")
+            out.line(f"{combiners[fold].ctype} {name}{self._dimensions};")
         for binder, name in kept.items():
-            out.line(f"{self.thread.type_of(binder)} {name}{dimensions};")
+            out.line(f"{self.thread.type_of(binder)} {name}{self._dimensions};")
         with self._points(Block(row.prologue).free) as at:
             self.thread.block(row.prologue, kept)
             for binder, name in kept.items():
@@ -170,6 +172,7 @@ class Tiles:
     ) -> None:
         out, (index,), (extent,) = self.out, self.inner.indices, self.inner.extents
         self._declare_slices()
+        self.kernel.static_shared += MOST_SLICE_BYTES
         ctype, end = self.code.type_of(index), self.code(extent)
         fetch, start = out.name("fetch"), out.name("start")
         with out.scope(f"const auto {fetch} = [&]({ctype} {start})", "};"):
@@ -179,29 +182,52 @@ class Tiles:
             self._each_element(None)
             out.line(f"{self.block.name}.sync();")
             following = f"{start} + {self.depth}"
-            out.line(
-                f"if ({following} < {end}) {fetch}({following});  // Arrives during the work below."
-            )
-            step, first = (
-                out.name("step"),
-                f"threadIdx.x % {self.sharers}" if self.sharers > 1 else "0",
-            )
-            steps = str(self.depth)
-            if extent.variables or extent.interval[0] % self.depth:
-                steps = out.name("steps")
-                out.line(f"const int {steps} = minimum<{ctype}>({self.depth}, {end} - {start});")
-            with out.loop(
-                "int", step, first, steps, str(self.sharers), f"unroll {self.tiling.unrolling}"
-            ):
-                self.code.codes[index] = Code(f"({start} + {step})", is_narrow=ctype == "int")
-                self._read_slices(step)
-                body = self.inner.body.body
-                direct = Block(tuple(s for s in body if s not in self.slices)).free
-                with self._points(direct.union(*(fold.free for fold in sums)), kept) as at:
-                    self.thread.block(body, [value for fold in sums for value in fold.values])
-                    for fold, name in sums.items():
-                        self.thread.combine_into(name + at, combiners[fold], fold.values)
+            out.line(f"if ({following} < {end}) {fetch}({following});  // It comes meanwhile.")
+            with self._summed_apart(sums) as targets:
+                self._steps(start, combiners, targets, kept)
             out.line(f"{self.block.name}.sync();")
+
+    @contextmanager
+    def _summed_apart(self, sums: dict[Fold, str]) -> Iterator[dict[Fold, str]]:
+        """Long float32 sums add up each slice apart, which keeps their error small."""
+        length = self.kernel.sizes.estimate(self.inner.extents[0]) // self.sharers
+        is_worthwhile = length > _LONGEST_PLAIN_SUM and self.tiling.rows * self.tiling.columns <= 16
+        parts = {
+            fold: self.out.name(f"slice_{name}")
+            for fold, name in sums.items()
+            if is_worthwhile and is_float32_sum(fold)
+        }
+        for name in parts.values():
+            self.out.line(f"float {name}{self._dimensions} = {{}};")
+        yield sums | parts
+        if parts:
+            with self._points(()) as at:
+                for fold, name in parts.items():
+                    self.out.line(f"{sums[fold]}{at} += {name}{at};")
+
+    def _steps(
+        self,
+        start: str,
+        combiners: dict[Fold, Combiner],
+        sums: dict[Fold, str],
+        kept: dict[Binder, str],
+    ) -> None:
+        out, (index,), (extent,) = self.out, self.inner.indices, self.inner.extents
+        ctype, step, steps = self.code.type_of(index), out.name("step"), str(self.depth)
+        if extent.variables or extent.interval[0] % self.depth:
+            left, steps = f"{self.code(extent)} - {start}", out.name("steps")
+            out.line(f"const int {steps} = minimum<{ctype}>({self.depth}, {left});")
+        first = f"threadIdx.x % {self.sharers}" if self.sharers > 1 else "0"
+        pragma = f"unroll {self.tiling.unrolling}"
+        with out.loop("int", step, first, steps, str(self.sharers), pragma):
+            self.code.codes[index] = Code(f"({start} + {step})", is_narrow=ctype == "int")
+            self._read_slices(step)
+            body = self.inner.body.body
+            direct = Block(tuple(s for s in body if s not in self.slices)).free
+            with self._points(direct.union(*(fold.free for fold in sums)), kept) as at:
+                self.thread.block(body, [value for fold in sums for value in fold.values])
+                for fold, name in sums.items():
+                    self.thread.combine_into(name + at, combiners[fold], fold.values)
 
     def _declare_slices(self) -> None:
         owners = [(load, axis) for axis in self.axes for load in axis.side.loads]
