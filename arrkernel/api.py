@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar, overload
+from typing import Any, overload
 
 from arrkernel.library import combinators
 from arrkernel.library.device_array import DeviceArray as DeviceArray
@@ -22,24 +22,21 @@ from arrkernel.runtime.targets import synchronize as synchronize
 from arrkernel.runtime.targets import to_device as to_device
 from arrkernel.runtime.tracebacks import hide_our_frames
 
-_Parameters = ParamSpec("_Parameters")
-_Result = TypeVar("_Result")
-
 
 @overload
-def jit(
-    f: Callable[_Parameters, _Result],
+def jit[**Parameters, Result](
+    f: Callable[Parameters, Result],
     target: str | None = None,
     strict: bool = False,
     *,
     fuse: bool = True,
-) -> Jitted[_Parameters, _Result]: ...
+) -> Jitted[Parameters, Result]: ...
 
 
 @overload
-def jit(
+def jit[**Parameters, Result](
     *, target: str | None = None, strict: bool = False, fuse: bool = True
-) -> Callable[[Callable[_Parameters, _Result]], Jitted[_Parameters, _Result]]: ...
+) -> Callable[[Callable[Parameters, Result]], Jitted[Parameters, Result]]: ...
 
 
 def jit(
@@ -64,11 +61,13 @@ def jit(
     return Jitted(function, Options(target, strict, fuse))
 
 
-def _compiling_itself(plain: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+def _compiling_itself[**Parameters, Result](
+    plain: Callable[Parameters, Result],
+) -> Callable[Parameters, Result]:
     """A combinator that is compiled wherever it is called. `plain` is its meaning, in Python."""
 
     @functools.wraps(plain)
-    def combinator(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+    def combinator(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         try:
             if current.run is not None and current.run.is_twin:
                 return plain(*args, **kwargs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import inspect
 import itertools
 import types
@@ -17,7 +18,7 @@ from arrkernel.errors import CompileError
 from arrkernel.frontend import iteration, objects
 from arrkernel.frontend.advice import Opaque
 from arrkernel.frontend.branches import branch, distribute, select
-from arrkernel.frontend.inputs import is_named_tuple
+from arrkernel.frontend.inputs import MAPPINGS, is_named_tuple
 from arrkernel.frontend.interface import UNBOUND, Unsupported
 from arrkernel.frontend.names import usage_of_block, walk_scope
 from arrkernel.frontend.source import FunctionNode, definition_of, is_installed
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
     from arrkernel.frontend.evaluator import Evaluator
 
 _NOT_PLAIN = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_PLACEHOLDER = getattr(functools, "Placeholder", object())
 Keywords = Mapping[str, Any]
 
 
@@ -46,9 +48,8 @@ def call(ev: Evaluator, function: Any, args: Sequence[Any], kwargs: Keywords) ->
         case Choice():
             return distribute(ev, [function], lambda chosen: call(ev, chosen, args, kwargs))
         case Partial():
-            return call(
-                ev, function.function, [*function.args, *args], {**function.kwargs, **kwargs}
-            )
+            args = _after(function.args, args)
+            return call(ev, function.function, args, {**function.kwargs, **kwargs})
         case Closure():
             home = function.frame
             frame = _frame(ev, function.node, home.namespace, home.file, home.lines, parent=home)
@@ -70,6 +71,15 @@ def call(ev: Evaluator, function: Any, args: Sequence[Any], kwargs: Keywords) ->
     if not callable(function):
         raise WouldRaise(f"a {objects.type_of(function).__name__} cannot be called")
     raise Opaque(function)
+
+
+def _after(given: Sequence[Any], args: Sequence[Any]) -> list[Any]:
+    """A partial's positional arguments. Those of the call fill its placeholders first."""
+    rest = [*args]
+    gaps = [isinstance(one, Live) and one.value is _PLACEHOLDER for one in given]
+    if sum(gaps) > len(rest):
+        raise WouldRaise("a placeholder has no argument")
+    return [rest.pop(0) if is_gap else one for one, is_gap in zip(given, gaps)] + rest
 
 
 def _call_checked(rule: Callable[..., Any], args: Sequence[Any], kwargs: Keywords) -> Any:
@@ -252,7 +262,7 @@ def _hasattr(ev: Evaluator, value: Any, name: Any, /) -> Any:
     kind = type(value.value)
     if isinstance(inspect.getattr_static(kind, name, None), types.FunctionType):
         return True
-    if kind in (list, dict):
+    if kind in (list, *MAPPINGS):
         return hasattr(kind, name)
     if hasattr(kind, name) or hasattr(kind, "__getattr__") or ev.is_assigned((value, name)):
         raise Opaque(hasattr)
@@ -274,6 +284,7 @@ _BUILTINS: Sequence[tuple[Any, Callable[..., Any]]] = (
     (reversed, iteration.reversed_items),
     (itertools.product, iteration.crossed),
     (itertools.count, iteration.counted),
+    (itertools.pairwise, iteration.paired),
     (map, iteration.mapped),
     (reduce, iteration.folded),
     (np.ndenumerate, iteration.with_indices),

@@ -4,6 +4,7 @@ is a loop, and one that is made into an array at once is a map, whatever their l
 from __future__ import annotations
 
 import ast
+import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -11,12 +12,13 @@ import numpy as np
 
 from arrkernel import library
 from arrkernel.errors import CompileError
-from arrkernel.frontend import iteration, limits
+from arrkernel.frontend import iteration, limits, objects, widening
+from arrkernel.frontend.branches import distribute
 from arrkernel.frontend.names import walk_scope
 from arrkernel.frontend.state import Frame
 from arrkernel.frontend.values import Items
 from arrkernel.ir import ONE, ZERO, Const
-from arrkernel.library import Method, Range
+from arrkernel.library import Method, Range, sums
 from arrkernel.library.mapping import map_rows
 
 if TYPE_CHECKING:
@@ -27,13 +29,14 @@ Comprehension = ast.ListComp | ast.GeneratorExp | ast.DictComp
 # The first value of each builtin's result, and its statement for an item. The dots in the names,
 # which no variable of the user's can have, are put in after parsing.
 _REDUCTIONS: dict[Any, tuple[Any, str]] = {
-    sum: (0, "total = total + item"),
+    sum: (0, "total, lost = add(total, lost, item)"),
     min: (None, "total = item if total is None or item < total else total"),
     max: (None, "total = item if total is None or item > total else total"),
     any: (False, "total = total or (True if item else False)"),
     all: (True, "total = total and (True if item else False)"),
 }
-_OWN_NAMES = _TOTAL, _ITEM, _SOURCE = ".total", ".item", ".source"
+_OWN_NAMES = ".total", ".item", ".source", ".lost", ".add"
+_TOTAL, _ITEM, _SOURCE, _LOST, _ADD = _OWN_NAMES
 _TAKE_ARRAYS = (
     np.array,
     np.asarray,
@@ -61,10 +64,8 @@ def unrolled(ev: Evaluator, node: Comprehension, outermost: Items | None = None)
                 visit(generators[1:], iteration.items_of(ev, ev.evaluate(generators[1].iter)))
             elif len(found) >= limits.ITEMS:
                 raise CompileError(f"there are over {limits.ITEMS} items here; use a loop")
-            elif isinstance(node, ast.DictComp):
-                found.append((ev.known(ev.evaluate(node.key), "a key"), ev.evaluate(node.value)))
             else:
-                found.append(ev.evaluate(node.elt))
+                found.extend(_contribution(ev, node))
 
     def is_kept(test: ast.expr) -> bool:
         return ev.known(library.scalar(bool, [ev.condition(test)]), "which items a list keeps")
@@ -73,6 +74,18 @@ def unrolled(ev: Evaluator, node: Comprehension, outermost: Items | None = None)
     with ev.inside(_scope(ev, node)):
         visit(node.generators, outermost)
     return found
+
+
+def _contribution(ev: Evaluator, node: Comprehension) -> list[Any]:
+    """What one trip adds."""
+    match node:
+        case ast.DictComp(value=None):  # `**key`
+            return objects.entries_of(ev, ev.evaluate(node.key))
+        case ast.DictComp():
+            return [(ev.known(ev.evaluate(node.key), "a key"), ev.evaluate(node.value))]
+        case _ if isinstance(node.elt, ast.Starred):
+            return ev.unpack(ev.evaluate(node.elt.value))
+    return [ev.evaluate(node.elt)]
 
 
 def reduces(function: Any, call: ast.Call) -> bool:
@@ -87,8 +100,23 @@ def reduced(ev: Evaluator, function: Any, node: Any) -> Any:
     with ev.inside(_scope(ev, node)), ev.unlisted():
         ev.write(_TOTAL, _REDUCTIONS[function][0])
         ev.write(_SOURCE, outermost)
+        ev.write(_LOST, sums.NOTHING_LOST)
+        ev.write(_ADD, _add_to_sum)
         ev.run([_as_loop(node, function)])
-        return ev.given(ev.lookup(_TOTAL), _refuse_none)
+        restored = lambda total: sums.restored(ev, total, ev.lookup(_LOST))
+        return ev.given(ev.lookup(_TOTAL), restored if function is sum else _refuse_none)
+
+
+def _add_to_sum() -> None:
+    """A name for the step of `sum`."""
+
+
+def _sum_step(ev: Evaluator, total: Any, lost: Any, item: Any) -> Any:
+    add = lambda *operands: widening.apply(ev, operator.add, operands)
+    return distribute(ev, [total, item], lambda x, y: sums.added(ev, x, lost, y, add))
+
+
+_add_to_sum.__arrkernel_compiled__ = _sum_step  # type: ignore[attr-defined]
 
 
 def as_argument(ev: Evaluator, function: Any, node: ast.expr) -> Any:
@@ -102,7 +130,8 @@ def as_argument(ev: Evaluator, function: Any, node: ast.expr) -> Any:
     with ev.within(node):
         items = _outermost(ev, node)
         is_short = isinstance(items.count, Const) and items.count.value <= limits.UNROLLED_TRIPS
-        if is_short or items.must_unroll or node.generators[1:] or node.generators[0].ifs:
+        is_ragged = node.generators[1:] or node.generators[0].ifs or type(node.elt) is ast.Starred
+        if is_short or items.must_unroll or is_ragged:
             return unrolled(ev, node, items)
         return _mapped(ev, node, items)
 
@@ -150,8 +179,11 @@ def _scope(ev: Evaluator, node: Comprehension) -> Frame:
 def _as_loop(node: ast.ListComp | ast.GeneratorExp, function: Any) -> ast.stmt:
     known = vars(node).setdefault("loops", {})
     if function not in known:
-        take: ast.stmt = ast.Assign([ast.Name(_ITEM, ast.Store())], node.elt)
-        body = [take, _step(function, node.lineno)]
+        item, body = ast.Name(_ITEM, ast.Store()), [_step(function, node.lineno)]
+        if isinstance(node.elt, ast.Starred):
+            body = [ast.For(item, node.elt.value, body, [])]
+        else:
+            body.insert(0, ast.Assign([item], node.elt))
         if isinstance(node, ast.GeneratorExp) and function in (any, all):  # These stop early.
             total: ast.expr = ast.Name(_TOTAL, ast.Load())
             body = [ast.If(ast.UnaryOp(ast.Not(), total) if function is any else total, body, [])]

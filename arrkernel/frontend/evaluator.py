@@ -9,7 +9,9 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
+
+import numpy as np
 
 from arrkernel import ir, library
 from arrkernel.errors import CompileError, Span
@@ -33,8 +35,6 @@ from arrkernel.frontend.values import (
 )
 from arrkernel.ir import Atom
 from arrkernel.library import Either, Scalar, Tensor, WouldRaise
-
-Made = TypeVar("Made")
 
 
 class Evaluator(library.Context):
@@ -157,6 +157,9 @@ class Evaluator(library.Context):
 
     def is_fixed(self, atom: Atom) -> bool:
         return self.inputs.is_fixed(atom)
+
+    def given_array(self, array: np.ndarray) -> Tensor:
+        return self.inputs.load(array, self.guards.constant(array), "letters")
 
     def require_apart(self, written: ir.Array, others: Iterable[ir.Array], reason: str) -> None:
         """Refuse the region, in the end, if these parameters turn out to overlap."""
@@ -286,7 +289,7 @@ class Evaluator(library.Context):
 
     # Lists, dicts and iterators that the region makes. They change only at compile time.
 
-    def own(self, made: Made) -> Made:
+    def own[Made](self, made: Made) -> Made:
         self._owned[id(made)] = Contents(made, self.b.statements)
         return made
 

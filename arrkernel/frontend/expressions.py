@@ -13,8 +13,10 @@ from arrkernel.errors import CompileError
 from arrkernel.frontend import comprehensions, iteration, limits, objects, widening
 from arrkernel.frontend.advice import Opaque
 from arrkernel.frontend.branches import branch, distribute
+from arrkernel.frontend.inputs import MAPPINGS
 from arrkernel.frontend.source import FunctionNode
 from arrkernel.frontend.state import Live
+from arrkernel.frontend.syntax import is_template
 from arrkernel.frontend.values import Closure
 from arrkernel.ir import FALSE, Atom, Const
 from arrkernel.library import Either, Scalar, Tensor, WouldRaise
@@ -84,7 +86,8 @@ def evaluate(ev: Evaluator, node: ast.expr) -> Any:
             return ev.own(comprehensions.unrolled(ev, node))
         case ast.DictComp():
             return ev.own(dict(comprehensions.unrolled(ev, node)))
-    raise CompileError(f"{_NOUNS.get(type(node), 'this kind of expression')} does not compile")
+    noun = "a t-string" if is_template(node) else _NOUNS.get(type(node), "this kind of expression")
+    raise CompileError(f"{noun} does not compile")
 
 
 def get_item(ev: Evaluator, container: Any, key: Any) -> Any:
@@ -134,7 +137,7 @@ def truth(ev: Evaluator, value: Any) -> Atom:
             return library.scalar(bool, [library.truth(ev, value)])
         if isinstance(value, Live):
             kind = type(value.value)
-            if kind in (list, dict):
+            if kind in (list, *MAPPINGS):
                 return objects.length_of(ev, value) > 0
             if hasattr(kind, "__bool__") or hasattr(kind, "__len__"):
                 raise objects.refusal(value, "testing")
@@ -243,19 +246,11 @@ def _spread(ev: Evaluator, nodes: Sequence[ast.expr]) -> list[Any]:
     return values
 
 
-def _entries(ev: Evaluator, node: ast.expr) -> list[tuple[Any, Any]]:
-    """For `**node`."""
-    mapping = ev.evaluate(node)
-    if objects.type_of(mapping) is not dict:
-        raise objects.refusal(mapping, "unpacking")
-    return [(key, objects.get_item(ev, mapping, key)) for key in objects.keys_of(ev, mapping)]
-
-
 def _dict(ev: Evaluator, node: ast.Dict) -> dict[Any, Any]:
     entries = []
     for key, value in zip(node.keys, node.values):
         if key is None:
-            entries += _entries(ev, value)
+            entries += objects.entries_of(ev, ev.evaluate(value))
         else:
             entries.append((ev.known(ev.evaluate(key), "a key"), ev.evaluate(value)))
     return ev.own(dict(entries))
@@ -272,7 +267,7 @@ def _call(ev: Evaluator, node: ast.Call) -> Any:
     entries = []
     for keyword in node.keywords:
         if keyword.arg is None:
-            entries += _entries(ev, keyword.value)
+            entries += objects.entries_of(ev, ev.evaluate(keyword.value))
         else:
             entries.append((keyword.arg, ev.evaluate(keyword.value)))
     if len(dict(entries)) < len(entries):

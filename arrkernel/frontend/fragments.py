@@ -34,6 +34,8 @@ _PLACEHOLDER = "\0the temporaries"
 _HOLDER = ".temporaries"  # A closure is sorted by name, and this comes first.
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _INSPECTS_ITS_FRAME = frozenset(["locals", "vars", "dir", "exec", "_getframe", "currentframe"])
+# These look variables up by names in strings, as `eval`, pandas and numexpr do, or in a debugger.
+_READS_BY_NAME = frozenset(["eval", "query", "evaluate", "breakpoint", "set_trace"])
 
 
 class Temporaries(dict[str, Any]):
@@ -77,10 +79,12 @@ class FunctionFragments:
         nodes = [node for statement in body for node in walk_scope(statement)]
         self._globals = sorted({n for g in nodes if isinstance(g, ast.Global) for n in g.names})
         own = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
-        # From Python 3.12, the variables of comprehensions are among a code object's own.
+        # Comprehensions are inlined, so their variables are among a code object's own.
         named = {*code.co_freevars, *_parameters(definition.args), *usage_of_block(body).binds}
         self.variables = tuple(sorted(own & named))
         self.shared = frozenset([*code.co_cellvars, *code.co_freevars, *self._globals])
+        if not _READS_BY_NAME.isdisjoint(code.co_names):
+            self.shared |= frozenset(self.variables)
         self.body: list[ast.stmt] = rewritten(body, self._simplify)
         self._place = definition
 
@@ -162,10 +166,7 @@ def _signature(names: Iterable[str]) -> ast.arguments:
 
 
 def _function(name: str, signature: ast.arguments, body: list[ast.stmt]) -> ast.FunctionDef:
-    template = ast.parse("def _(): ...").body[0]
-    fields: dict[str, Any] = dict(ast.iter_fields(template))
-    fields |= {"name": name, "args": signature, "body": body}
-    return ast.FunctionDef(**fields)
+    return ast.FunctionDef(name, signature, body, decorator_list=[], type_params=[])
 
 
 def _with_temporaries(

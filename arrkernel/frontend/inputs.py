@@ -7,6 +7,7 @@ itself. Any other object is `Live`: only its type is assumed, and its parts are 
 import builtins
 import enum
 import functools
+import sys
 import types
 from collections.abc import Mapping
 from typing import Any
@@ -28,6 +29,8 @@ from arrkernel.library import Range, Scalar
 from arrkernel.library.device_array import is_foreign
 from arrkernel.library.mapping import vectorized
 
+MAPPINGS: tuple[type, ...] = (dict, getattr(builtins, "frozendict", dict))
+_LAZY_IMPORT = getattr(types, "LazyImportType", None)
 _SINGLETONS = (
     type,
     enum.Enum,
@@ -232,11 +235,16 @@ class Inputs:
             return self.load(value, self.spell(place), name)
         if value is UNBOUND:
             key = self.guards.constant(name)
-            is_dict = type(holder.value) is dict
+            is_dict = type(holder.value) in MAPPINGS
             missing = f"{self.guards.constant(_lacks)}({holder.variable}, {key})"
             self.guards.require(f"{key} not in {holder.variable}" if is_dict else missing)
             return UNBOUND
         is_namespace = type(holder.value) is dict and "__name__" in holder.value
+        if type(value) is _LAZY_IMPORT:
+            if not (is_namespace and _is_loaded(value)):
+                self.guards.require_same(f"type({self.spell(place)})", _LAZY_IMPORT)
+                raise CompileError(f"{name} has yet to be imported, which its first use does")
+            value = holder.value[name] = value.resolve()
         if is_namespace and type(value) is float and holder.value["__name__"] in _NUMBER_MODULES:
             self.guards.require_same(self.spell(place), value)
             return value
@@ -386,7 +394,7 @@ def is_named_tuple(kind: type) -> bool:
 
 
 def is_subscripted(holder: Live) -> bool:
-    return type(holder.value) in (dict, list)
+    return type(holder.value) in (*MAPPINGS, list)
 
 
 def _is_numpys(value: Any) -> bool:
@@ -394,6 +402,13 @@ def _is_numpys(value: Any) -> bool:
     if type(value) is type(np.sum):
         return True
     return type(value).__module__ == "numpy.lib._index_tricks_impl" or value is np.mgrid
+
+
+def _is_loaded(lazy_import: Any) -> bool:
+    """Whether resolving it runs no module's code. Only its `repr` tells what it stands for."""
+    name = repr(lazy_import).split("'")[1]
+    module, _, attribute = name.rpartition(".")
+    return name in sys.modules or attribute in getattr(sys.modules.get(module), "__dict__", ())
 
 
 def _is_plain(function: Any) -> bool:
@@ -425,5 +440,5 @@ def _label(holder: Live, name: Any) -> str:
     if not holder.label:
         return str(name)
     kind = type(holder.value)
-    is_item = kind is list or (kind is dict and "__name__" not in holder.value)
+    is_item = kind is list or (kind in MAPPINGS and "__name__" not in holder.value)
     return f"{holder.label}[{name!r}]" if is_item else f"{holder.label}.{name}"

@@ -12,10 +12,12 @@ import numpy as np
 from arrkernel import library
 from arrkernel.errors import CompileError
 from arrkernel.frontend import limits, objects
+from arrkernel.frontend.inputs import MAPPINGS
 from arrkernel.frontend.state import Live
 from arrkernel.frontend.values import Items
 from arrkernel.ir import Atom, Const, product
 from arrkernel.library import Range, Tensor, WouldRaise
+from arrkernel.library.arguments import MISSING
 from arrkernel.library.sequences import Flat
 
 if TYPE_CHECKING:
@@ -28,13 +30,13 @@ def items_of(ev: Evaluator, value: Any) -> Items:
     if isinstance(value, Items):
         ev.use_up(value)
         return value
-    if isinstance(value, (Tensor, Range, range, Flat)):
+    if isinstance(value, (Tensor, Range, range, Flat, str)):
         return Items(library.length(ev, value), lambda k: library.item(ev, value, k))
     if isinstance(value, Live) and type(value.value) is list:
         return _listed(ev.inputs.length(value), lambda k: ev.read((value, k)))
-    if isinstance(value, dict) or (isinstance(value, Live) and type(value.value) is dict):
+    if isinstance(value, dict) or (isinstance(value, Live) and type(value.value) in MAPPINGS):
         value = objects.keys_of(ev, value)
-    if isinstance(value, (tuple, list, str)):
+    if isinstance(value, (tuple, list)):
         return _over_sequence(value)
     if library.is_number(value) or value is None:
         raise WouldRaise("only a collection can be iterated over")
@@ -162,16 +164,25 @@ def counted(ev: Evaluator, start: Any = 0, step: Any = 1) -> Items:
     return ev.own(Items(Const(_ENDLESS), item))
 
 
-def mapped(ev: Evaluator, function: Any, first: Any, /, *others: Any) -> Items:
+def mapped(ev: Evaluator, function: Any, first: Any, /, *others: Any, strict: Any = False) -> Items:
     """The builtin `map`."""
-    rows = items_of(ev, zipped(ev, first, *others))
+    rows = items_of(ev, zipped(ev, first, *others, strict=strict))
     item = lambda k: ev.invoke(function, rows.item(k), {})
     return ev.own(Items(rows.count, item, rows.must_unroll))
 
 
-def folded(ev: Evaluator, function: Any, iterable: Any, /, *initial: Any) -> Any:
+def paired(ev: Evaluator, iterable: Any, /) -> Items:
+    """`itertools.pairwise`. An array is read up front, so it has to be short."""
+    if not isinstance(iterable, (Range, range)):
+        iterable = tuple(unpack(ev, iterable))
+    items = items_of(ev, iterable)
+    item = lambda k: (items.item(k), items.item(k + 1))
+    return ev.own(Items(ev.b.op("max", items.count - 1, 0), item, items.must_unroll))
+
+
+def folded(ev: Evaluator, function: Any, iterable: Any, /, initial: Any = MISSING) -> Any:
     """`functools.reduce`, unrolled."""
-    items = [*initial, *unpack(ev, iterable)]
-    if not items or initial[1:]:
+    items = [initial] * (initial is not MISSING) + unpack(ev, iterable)
+    if not items:
         raise WouldRaise("reduce has nothing to start from")
     return reduce(lambda left, right: ev.invoke(function, [left, right], {}), items)

@@ -17,12 +17,23 @@ import numpy as np
 
 from arrkernel import library
 from arrkernel.errors import CompileError
-from arrkernel.frontend import layouts
+from arrkernel.frontend import layouts, limits
 from arrkernel.frontend.advice import advice_on
-from arrkernel.frontend.inputs import is_named_tuple
+from arrkernel.frontend.branches import branch, select
+from arrkernel.frontend.inputs import MAPPINGS, is_named_tuple
 from arrkernel.frontend.interface import UNBOUND
 from arrkernel.frontend.state import Live, Place
-from arrkernel.frontend.values import Closure, Items, Lost, Parent, Partial, assemble, map_leaves
+from arrkernel.frontend.values import (
+    Closure,
+    Items,
+    Lost,
+    Parent,
+    Partial,
+    assemble,
+    leaves,
+    map_leaves,
+)
+from arrkernel.ir import Atom
 from arrkernel.library import Method, Tensor, WouldRaise, operators
 
 if TYPE_CHECKING:
@@ -112,12 +123,12 @@ def tree_leaves(tree: Any) -> list[Any]:
     return [leaf for part in parts for leaf in tree_leaves(part)]
 
 
-def refill(ev: Evaluator, tree: Any, leaves: Iterator[Any]) -> Any:
+def refill(ev: Evaluator, tree: Any, new: Iterator[Any]) -> Any:
     if isinstance(tree, dict):
-        return ev.own({key: refill(ev, part, leaves) for key, part in tree.items()})
+        return ev.own({key: refill(ev, part, new) for key, part in tree.items()})
     if isinstance(tree, (tuple, list)):
-        return ev.own(assemble(type(tree), [refill(ev, part, leaves) for part in tree]))
-    return next(leaves)
+        return ev.own(assemble(type(tree), [refill(ev, part, new) for part in tree]))
+    return next(new)
 
 
 # Attributes
@@ -209,6 +220,10 @@ def _store(ev: Evaluator, place: Place, value: Any) -> None:
 
 
 def get_item(ev: Evaluator, container: Any, key: Any) -> Any:
+    if _is_spelt_at_run_time(container, key):
+        choices = _matching_keys(ev, container, key)
+        ev.require(ev.any_of(holds for holds, _ in choices), "a key is missing")
+        return _one_of(ev, [(holds, get_item(ev, container, one)) for holds, one in choices])
     if isinstance(container, dict):
         if _key(ev, key) not in container:
             raise WouldRaise("a key is missing")
@@ -222,6 +237,23 @@ def get_item(ev: Evaluator, container: Any, key: Any) -> Any:
             raise WouldRaise(str(error)) from None
         return ev.own(found) if isinstance(key, slice) and type(found) is list else found
     return ev.apply(operator.getitem, [container, key])
+
+
+def _is_spelt_at_run_time(container: Any, key: Any) -> bool:
+    has_letters = any(isinstance(leaf, library.Letter) for leaf in leaves(key))
+    return has_letters and type_of(container) in MAPPINGS
+
+
+def _matching_keys(ev: Evaluator, mapping: Any, key: Any) -> list[tuple[Atom, Any]]:
+    """Each of a dict's keys, and when it is this one."""
+    equals = lambda one: library.truth(ev, ev.apply(operator.eq, [key, one]))
+    return [(equals(one), one) for one in keys_of(ev, mapping)]
+
+
+def _one_of(ev: Evaluator, choices: Sequence[tuple[Atom, Any]]) -> Any:
+    if all(library.is_number(value) for _, value in choices):
+        return library.either(ev, choices)
+    return select(ev, choices, lambda value: value)
 
 
 def set_item(ev: Evaluator, container: Any, key: Any, value: Any) -> None:
@@ -243,7 +275,8 @@ def set_item(ev: Evaluator, container: Any, key: Any, value: Any) -> None:
                 raise refusal(container, "assigning to an item of")
         place = _item_place(ev, container, key)
         is_new = place and not ev.is_assigned(place) and ev.inputs.peek(place) is UNBOUND
-        if place is None or (is_new and type(container.value) is list):
+        kind = type(container.value)
+        if place is None or not (kind is dict or (kind is list and not is_new)):
             raise refusal(container, "assigning to an item of")
         _store(ev, place, value)
     else:
@@ -253,7 +286,7 @@ def set_item(ev: Evaluator, container: Any, key: Any, value: Any) -> None:
 def _item_place(ev: Evaluator, container: Any, key: Any) -> Place | None:
     if not isinstance(container, Live):
         return None
-    if type(container.value) is dict:
+    if type(container.value) in MAPPINGS:
         return container, _key(ev, key)
     if type(container.value) is list and type(key) is int:
         position = key if key >= 0 else key + ev.inputs.length(container)
@@ -275,14 +308,25 @@ def keys_of(ev: Evaluator, mapping: Any) -> tuple[Any, ...]:
         return tuple(mapping)
     keys = tuple(mapping.value)
     assigned = [key for holder, key in ev.state.assigned if holder is mapping]
-    if not all(type(key) in (str, int) for key in keys) or not set(assigned) <= set(keys):
+    is_literal = all(type(leaf) in (str, int) for leaf in leaves(keys))
+    if not is_literal or len(keys) > limits.UNROLLED or not set(assigned) <= set(keys):
         raise refusal(mapping, "going through the keys of")
     ev.guards.require(f"tuple({mapping.variable}) == {keys!r}")
     return keys
 
 
+def entries_of(ev: Evaluator, mapping: Any) -> list[tuple[Any, Any]]:
+    """For `**mapping`."""
+    if type_of(mapping) not in MAPPINGS:
+        raise refusal(mapping, "unpacking")
+    return [(key, get_item(ev, mapping, key)) for key in keys_of(ev, mapping)]
+
+
 def contains(ev: Evaluator, container: Any, key: Any) -> Any:
-    if type_of(container) is dict:
+    if _is_spelt_at_run_time(container, key):
+        matches = _matching_keys(ev, container, key)
+        return library.scalar(bool, [ev.any_of(holds for holds, _ in matches)])
+    if type_of(container) in MAPPINGS:
         return _key(ev, key) in keys_of(ev, container)
     return ev.apply(operator.contains, [container, key])
 
@@ -292,7 +336,7 @@ def length_of(ev: Evaluator, value: Any) -> Any:
         return ev.inputs.length(value)
     if isinstance(value, (tuple, list, str)):
         return len(value)
-    if isinstance(value, (Live, dict)) and type_of(value) is dict:
+    if isinstance(value, (Live, dict)) and type_of(value) in MAPPINGS:
         return len(keys_of(ev, value))
     return ev.apply(len, [value])
 
@@ -323,7 +367,8 @@ def _index(ev: Evaluator, sequence: Any, value: Any) -> Any:
 
 
 def _get(ev: Evaluator, mapping: Any, key: Any, default: Any = None) -> Any:
-    return get_item(ev, mapping, key) if contains(ev, mapping, key) else default
+    is_there = library.truth(ev, contains(ev, mapping, key))
+    return branch(ev, is_there, lambda: get_item(ev, mapping, key), lambda: default)
 
 
 def _view(pick: Any) -> Any:
@@ -335,6 +380,12 @@ def _view(pick: Any) -> Any:
     return method
 
 
+_MAPPING_METHODS = {
+    "get": _get,
+    "keys": _view(lambda key, value: key),
+    "values": _view(lambda key, value: value),
+    "items": _view(lambda key, value: (key, value)),
+}
 METHODS: dict[tuple[type, str], Any] = {
     (list, "append"): _append,
     (list, "insert"): _insert,
@@ -344,8 +395,5 @@ METHODS: dict[tuple[type, str], Any] = {
     (list, "copy"): lambda ev, sequence: ev.own(ev.unpack(sequence)),
     (list, "index"): _index,
     (tuple, "index"): _index,
-    (dict, "get"): _get,
-    (dict, "keys"): _view(lambda key, value: key),
-    (dict, "values"): _view(lambda key, value: value),
-    (dict, "items"): _view(lambda key, value: (key, value)),
+    **{(kind, name): one for kind in MAPPINGS for name, one in _MAPPING_METHODS.items()},
 }

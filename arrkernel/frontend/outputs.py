@@ -16,7 +16,7 @@ from arrkernel.frontend.state import ORIGINAL, Live, Place
 from arrkernel.frontend.templates import choices_of
 from arrkernel.frontend.values import Choice, Lost, Partial, is_primitive
 from arrkernel.ir import Atom
-from arrkernel.library import Either, Method, Range, Scalar, Tensor
+from arrkernel.library import Either, Letter, Method, Range, Scalar, Tensor
 
 if TYPE_CHECKING:
     from arrkernel.frontend.evaluator import Evaluator
@@ -88,6 +88,8 @@ class Outputs:
                 return self._call(make, f"({items})") if make else f"({items})"
             case slice():
                 return f"slice({', '.join(map(self.code, (value.start, value.stop, value.step)))})"
+            case Letter():
+                return self._call(chr, self._int(value.code))
             case Range():
                 return f"range({', '.join(map(self._int, (value.start, value.stop, value.step)))})"
             case Method() if hasattr(library.type_of(value.receiver), value.name):

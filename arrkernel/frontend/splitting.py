@@ -23,6 +23,7 @@ from arrkernel.frontend.syntax import (
     at,
     changed,
     in_context,
+    is_template,
     load,
     method_call,
     rewritten,
@@ -128,6 +129,8 @@ class Splitter:
                 return self._operation(node, pin)
             case ast.GeneratorExp() if not pin:
                 return node
+            case _ if is_template(node):
+                return self._template(node, pin)
         if node not in self._path:
             name = self._hoist(node, node)
             self.whole.append(self._pieces[-1])
@@ -177,7 +180,20 @@ class Splitter:
                 return self._short_circuit(node)
             case ast.ListComp() | ast.SetComp() | ast.DictComp() if _can_be_a_loop(node):
                 return self._comprehension(node)
+            case _ if is_template(node):
+                return self._template(node, pin)
         return node
+
+    def _template(self, node: Any, pin: bool) -> ast.expr:
+        """A t-string keeps each field's value and its text, and formats only the specification."""
+
+        def split(part: Any, pin: bool) -> ast.expr:
+            if isinstance(part, ast.Constant):
+                return part
+            value, specification = self._operands([part.value, part.format_spec], pin)
+            return changed(part, value=value, format_spec=specification)
+
+        return changed(node, values=[*map(split, node.values, _pins(node.values, pin))])
 
     def _call(self, node: ast.Call) -> ast.expr:
         """A method stays with its call, and so does a function's name."""
@@ -218,11 +234,15 @@ class Splitter:
         if isinstance(node, ast.DictComp):
             empty, add, add_all = ast.Dict([], []), "__setitem__", "update"
             item = [node.key, node.value]
+            if node.value is None:  # `**key`
+                add, item = add_all, [ast.Dict([None], [node.key])]
         elif isinstance(node, ast.SetComp):
             nothing = ast.Starred(ast.Tuple([], ast.Load()), ast.Load())
             empty, add, add_all, item = ast.Set([nothing]), "add", "update", [node.elt]
         else:
             empty, add, add_all, item = ast.List([], ast.Load()), "append", "extend", [node.elt]
+        if isinstance(item[0], ast.Starred):
+            add, item = add_all, [ast.List(item, ast.Load())]
         result = self._hoist(at(node, empty), node)
         body: ast.stmt = ast.Expr(method_call(result, add, *rewritten(item, hide)))
         for clause in reversed(node.generators):

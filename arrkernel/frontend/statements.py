@@ -14,6 +14,7 @@ from arrkernel.errors import CompileError
 from arrkernel.frontend import expressions, iteration, loops, objects
 from arrkernel.frontend.branches import branch, nothing
 from arrkernel.frontend.interface import UNBOUND
+from arrkernel.frontend.names import usage_of_block
 from arrkernel.frontend.state import FINISHED, LEAVING, RESULT, STOPPED
 from arrkernel.ir import FALSE, TRUE, Const
 from arrkernel.library import Either, Tensor, WouldRaise, type_of
@@ -27,6 +28,7 @@ _NOUNS = {
     ast.ImportFrom: "an import",
     ast.AnnAssign: "annotating a global",
     ast.ClassDef: "a class definition",
+    ast.TypeAlias: "a type statement",
     ast.Try: "a try statement",
     ast.With: "a with statement",
     ast.Match: "a match statement",
@@ -104,6 +106,8 @@ def _execute(ev: Evaluator, node: ast.stmt) -> None:
                 ev.require(ev.condition(node.test), "an assertion fails")
         case ast.Raise():
             raise WouldRaise("an exception is raised")
+        case ast.FunctionDef(type_params=[_, *_]) if _uses_type_parameters(node):
+            raise CompileError("defining a function that uses its type parameters does not compile")
         case ast.FunctionDef(decorator_list=[]):
             ev.write(node.name, expressions.closure(ev, node))
         case ast.FunctionDef():
@@ -122,6 +126,11 @@ def _execute(ev: Evaluator, node: ast.stmt) -> None:
             pass
         case _:
             raise CompileError(f"{_NOUNS.get(type(node), 'this statement')} does not compile")
+
+
+def _uses_type_parameters(node: Any) -> bool:
+    """Outside its annotations, which are never evaluated."""
+    return any(each.name in usage_of_block(node.body).reads for each in node.type_params)
 
 
 def bind(ev: Evaluator, target: ast.expr, value: Any) -> None:

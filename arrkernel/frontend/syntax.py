@@ -3,12 +3,15 @@
 import ast
 import copy
 from collections.abc import Callable
-from typing import Any, TypeVar
-
-Node = TypeVar("Node", bound=ast.AST)
+from typing import Any
 
 
-def changed(node: Node, **fields: Any) -> Node:
+def is_template(node: ast.AST) -> bool:
+    """Whether this is a t-string."""
+    return type(node).__name__ == "TemplateStr"
+
+
+def changed[Node: ast.AST](node: Node, **fields: Any) -> Node:
     """A shallow copy of a node, at the same place in the source, with other fields."""
     kept = {name: getattr(node, name) for name in node._fields if hasattr(node, name)}
     return ast.copy_location(type(node)(**kept | fields), node)
@@ -30,7 +33,7 @@ def rewritten(node: Any, rule: Callable[[ast.AST], ast.AST | None]) -> Any:
     return changed(node, **fields) if fields else node
 
 
-def at(place: ast.AST, node: Node) -> Node:
+def at[Node: ast.AST](place: ast.AST, node: Node) -> Node:
     """Put a new node, and the new nodes inside it, where `place` is in the source."""
     pending: list[ast.AST] = [node]
     while pending:
@@ -57,7 +60,7 @@ def method_call(receiver: ast.expr, method: str, *arguments: ast.expr) -> ast.Ca
     return call(ast.Attribute(receiver, method, ast.Load()), *arguments)
 
 
-def in_context(node: Node, context: ast.expr_context) -> Node:
+def in_context[Node: ast.AST](node: Node, context: ast.expr_context) -> Node:
     other = copy.copy(node)
     other.ctx = context  # type: ignore[attr-defined]
     return other

@@ -20,7 +20,7 @@ from arrkernel.frontend import limits
 from arrkernel.frontend.state import ABSENT, Live
 from arrkernel.frontend.values import Choice, Closure, Lost, Partial, Stale, assemble, members
 from arrkernel.ir import FALSE, TRUE, Atom, Const
-from arrkernel.library import Either, Range, Scalar, Tensor
+from arrkernel.library import Either, Letter, Range, Scalar, Tensor
 
 if TYPE_CHECKING:
     from arrkernel.frontend.evaluator import Evaluator
@@ -186,6 +186,18 @@ class Ranges(Template):
 
 
 @dataclass(frozen=True)
+class Letters(Template):
+    def holes(self) -> list[Slot]:
+        return [Hole(ir.INT64)]
+
+    def _flatten(self, ev: Evaluator, value: Letter) -> list[Slot]:
+        return [value.code]
+
+    def build(self, ev: Evaluator, slots: Iterator[Any]) -> Any:
+        return Letter(next(slots))
+
+
+@dataclass(frozen=True)
 class Container(Template):
     kind: type
     members: tuple[Template, ...]
@@ -279,6 +291,8 @@ def _describe(ev: Evaluator, kind: Hashable, group: list[Any], boundary: Boundar
         return Same(id(first), first)
     if kind == "range":
         return Ranges()
+    if kind == "letter":
+        return Letters()
     if isinstance(first, Tensor):
         windows = {_window_of(value) for value in group}
         if len(windows) == 1 and not first.frame and boundary.is_outside(first.buffer.array):
@@ -300,6 +314,8 @@ def kind_of(ev: Evaluator, value: Any, boundary: Boundary) -> Hashable:
         return "array", value.dtype, value.ndim, value.writeable
     if isinstance(value, (range, Range)):
         return "range"
+    if isinstance(value, Letter):
+        return "letter"
     if isinstance(value, dict) and not ev.made_before(value, boundary.began):
         return dict, *value
     inside = members(value)

@@ -91,7 +91,14 @@ def one_of(value: Any, name: str, allowed: Collection[Any]) -> Any:
     return value
 
 
+def refuse_booleans(value: Any, purpose: str) -> None:
+    """Some of NumPy's functions take True for 1, and others raise."""
+    if any(type_of(item) is bool for item in several(value)):
+        raise CompileError(f"a bool as {purpose} does not compile; convert it with int()")
+
+
 def axis_of(ctx: Context, axis: Any, ndim: int) -> int:
+    refuse_booleans(axis, "an axis")
     at = fixed_int(ctx, axis, "an axis")
     if not -ndim <= at < ndim:
         raise WouldRaise(f"axis {at} is out of bounds for an array of {ndim} dimensions")
@@ -115,6 +122,7 @@ def several(value: Any) -> list[Any]:
 
 def integers(ctx: Context, value: Any) -> list[Atom]:
     """One integer, or those of a sequence or of a short array."""
+    refuse_booleans(value, "a size")
     if isinstance(value, Tensor) and value.ndim == 1:
         count = fixed_size(ctx, value.shape[0], "the number of integers")
         if count > _MOST_INTEGERS:
@@ -124,6 +132,7 @@ def integers(ctx: Context, value: Any) -> list[Atom]:
 
 
 def size_of(ctx: Context, value: Any) -> Atom:
+    refuse_booleans(value, "a size")
     return non_negative(ctx, to_index(ctx, value))
 
 

@@ -6,6 +6,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
+from functools import cache, reduce
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,6 @@ import numpy as np
 from arrkernel.ir import BOOL, Term
 from arrkernel.library.elements import Complex, cast, is_finite, is_inf, is_nan, known, select
 from arrkernel.library.real_formulas import FORMULAS as REAL
-from arrkernel.library.real_formulas import repeated_product
 
 INF, NAN = math.inf, math.nan
 Formula = Callable[[Complex], Complex]
@@ -170,18 +170,47 @@ def _turned(formula: Formula) -> Formula:
     return lambda z: -_times_i(formula(_times_i(z)))
 
 
+@cache
+def _numpy_fuses_products() -> bool:
+    """Its vector loops do, on CPUs that can. The scalar operators never do."""
+    z = np.full(64, 0.1 + 0.3j)
+    return bool((z * z.conj()).imag.any())
+
+
+def _multiply(z: Complex, w: Complex) -> Complex:
+    """With NumPy's very roundings, so that what cancels or overflows does so alike."""
+    if not _numpy_fuses_products():
+        return z * w
+    real = z.real.op("fma", w.real, -(z.imag * w.imag))
+    return Complex(real, z.real.op("fma", w.imag, z.imag * w.real))
+
+
+def _product_as_in_c(z: Complex, w: Complex) -> Complex:
+    """C recovers an infinity where the plain product has two NaN parts."""
+    plain = z * w
+    terms = [x * y for x in (z.real, z.imag) for y in (w.real, w.imag)]
+    has_infinity = is_inf(z) | is_inf(w) | reduce(operator.or_, map(is_inf, terms))
+
+    def direction(x: Complex) -> Complex:
+        size = lambda part: is_inf(x).select(is_inf(part).cast(part.dtype), abs(part))
+        unit = lambda part: is_nan(part).select(0, size(part)).op("copysign", part)
+        return Complex(unit(x.real), unit(x.imag))
+
+    is_lost = is_nan(plain.real) & is_nan(plain.imag) & has_infinity
+    return select(is_lost, direction(z) * direction(w) * INF, plain)
+
+
 def power(z: Complex, w: Complex) -> Complex:
     """Whole exponents below 100 multiply, as in NumPy and Python."""
     exponent = known(w)
     if exponent is not None and exponent.imag == 0 and exponent.real in range(-99, 100):
-        value = repeated_product(z, abs(int(exponent.real)))
-        value = z.like(1) / value if exponent.real < 0 else value
+        value = _whole_power(z, w.real)
     else:
         is_whole = w.imag.eq(0) & w.real.eq(w.real.op("trunc")) & (abs(w.real) < 100)
         parts = z.b.branch(
             is_whole.atom,
             lambda: _pair(_whole_power(z, w.real)),
-            lambda: _pair(exp(w * log(z))),
+            lambda: _pair(exp(_product_as_in_c(w, log(z)))),
         )
         value = Complex(*map(z.real.like, parts))
     of_zero = select(w.real > 0, z.like(0), z.like(complex(NAN, NAN)))
@@ -193,11 +222,15 @@ def _pair(z: Complex) -> list[Any]:
 
 
 def _whole_power(z: Complex, exponent: Term) -> Complex:
+    """NumPy's steps. Its product starts from 1, which matters where a part is not finite."""
     times, value = abs(exponent).cast(np.dtype(np.int32)), z.like(1)
+    square = base = z
     for bit in range(7):
-        has_lower_bits = (times & (2**bit - 1)).ne(0)
-        value = select((times & 2**bit).ne(0), select(has_lower_bits, value * z, z), value)
-        z = z * z
+        value = select((times & 2**bit).ne(0), value * base, value)
+        base = base * base
+        square = square if bit else base
+    for small, product in enumerate((z, square, z * square), 1):
+        value = select(exponent.eq(small), product, value)
     return select(exponent < 0, z.like(1) / value, value)
 
 
@@ -206,7 +239,9 @@ def _reciprocal(z: Complex) -> Complex:
     large, small = is_wide.select(z.real, z.imag), is_wide.select(z.imag, z.real)
     ratio = small / large
     scaled = Complex(is_wide.select(1, ratio), -is_wide.select(ratio, 1))
-    return scaled / (large + small * ratio)
+    with np.errstate(all="ignore"):
+        of_zero = z.like(complex(np.reciprocal(0j)))
+    return select(large.eq(0) & small.eq(0), of_zero, scaled / (large + small * ratio))
 
 
 def _sign(z: Complex) -> Complex:
@@ -224,14 +259,15 @@ def _on_truths(ufunc: np.ufunc) -> Callable[..., Term]:
 
 
 _LOGICAL = (np.logical_and, np.logical_or, np.logical_xor, np.logical_not)
-_SHARED = (np.square, np.positive, np.absolute, np.isnan, np.isinf, np.isfinite)
+_SHARED = (np.positive, np.absolute, np.isnan, np.isinf, np.isfinite)
 
 FORMULAS: dict[np.ufunc, Callable[..., Any]] = {
     **{ufunc: _on_truths(ufunc) for ufunc in _LOGICAL},
     **{ufunc: REAL[ufunc] for ufunc in _SHARED},
     np.add: operator.add,
     np.subtract: operator.sub,
-    np.multiply: operator.mul,
+    np.multiply: _multiply,
+    np.square: lambda z: _multiply(z, z),
     np.divide: operator.truediv,
     np.negative: operator.neg,
     np.conjugate: Complex.conjugate,

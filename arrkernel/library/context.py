@@ -8,9 +8,11 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+
 from arrkernel.errors import CompileError, Span
 from arrkernel.ir import FALSE, TRUE, Atom, Builder, Const
-from arrkernel.library.values import Buffer, Scalar
+from arrkernel.library.values import Buffer, Scalar, Tensor
 
 # From a function of NumPy or Python to ours, which takes a context and then the same arguments.
 Functions = dict[Any, Callable[..., Any]]
@@ -21,7 +23,7 @@ class WouldRaise(CompileError):
 
 
 class Context:
-    """The front end subclasses this, and overrides the first four methods."""
+    """The front end subclasses this, and overrides the first five methods."""
 
     def __init__(self, b: Builder, wrong_guesses: Collection[str] = ()) -> None:
         self.b = b
@@ -48,6 +50,10 @@ class Context:
     def settled(self, condition: Atom) -> bool | None:
         """The truth in this run of a test of the arguments, guarded. None for any other test."""
         return None
+
+    def given_array(self, array: np.ndarray) -> Tensor:
+        """An array that is known when compiling, as a parameter."""
+        raise CompileError("a table cannot be passed without a front end")
 
     def all_of(self, conditions: Iterable[Atom]) -> Atom:
         return functools.reduce(functools.partial(self.b.op, "and"), [TRUE, *conditions])

@@ -6,6 +6,7 @@ import cmath
 import functools
 import math
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +20,7 @@ from arrkernel.library.context import Context, Functions, WouldRaise
 from arrkernel.library.elements import Complex, Element, is_finite, is_inf, is_nan
 from arrkernel.library.numbers import choices_of, convert, distribute, dtype_of
 from arrkernel.library.python_numbers import multiply, python_number, unary
-from arrkernel.library.values import COMPLEX128, is_number
+from arrkernel.library.values import COMPLEX128, is_number, type_of
 
 _OUT_OF_DOMAIN = "a math function's argument is out of its domain or range"
 
@@ -83,6 +84,33 @@ def to_int(rounding: str) -> Callable[..., Any]:
     def function(ctx: Context, value: Any, /) -> Any:
         value = unwrap(ctx, value)
         if not is_number(value):
+            raise CompileError(f"a number is needed here, not a {describe(value)}")
+        return distribute(ctx, functools.partial(rounded, ctx), [value])
+
+    return function
+
+
+def require_method(value: Any, name: str) -> None:
+    """Not all of NumPy's scalars have the methods that Python's numbers have."""
+    if not all(hasattr(type_of(choice), name) for _, choice in choices_of(value)):
+        raise CompileError(f"a {describe(value)} may have no {name}; convert it with float()")
+
+
+def _trunc(ctx: Context, value: Any, /) -> Any:
+    require_method(value, "__trunc__")
+    return to_int("trunc")(ctx, value)
+
+
+def _whole(rounding: str) -> Callable[..., Any]:
+    """`floor` or `ceil`, which take NumPy's integers by way of a float."""
+
+    def rounded(ctx: Context, value: Any) -> Any:
+        if type_of(value) is not int and dtype_of(value).kind in "iu":
+            value = python_number(as_element(ctx, value))
+        return to_int(rounding)(ctx, value)
+
+    def function(ctx: Context, value: Any, /) -> Any:
+        if not is_number(value := unwrap(ctx, value)):
             raise CompileError(f"a number is needed here, not a {describe(value)}")
         return distribute(ctx, functools.partial(rounded, ctx), [value])
 
@@ -177,6 +205,14 @@ _ANGULAR = ("sin", "cos", "tan", "sinh", "cosh", "tanh")
 _NUMPY_NAMES = {f"a{name}": f"arc{name}" for name in _ANGULAR}
 _ELEMENTARY = ("sqrt", "exp", "log", "log10", *_ANGULAR, *_NUMPY_NAMES)
 _OVERFLOWING = ("exp2", "expm1", "sinh", "cosh", "gamma", "lgamma", "fmod")
+_RECENT = {
+    "fma": _checked(lambda x, y, z: x.op("fma", y, z)),
+    "fmax": _total(_REAL[np.fmax]),
+    "fmin": _total(_REAL[np.fmin]),
+    "signbit": _total(_REAL[np.signbit]),
+    "isnormal": _total(lambda x: is_finite(x) & (abs(x) >= sys.float_info.min)),
+    "issubnormal": _total(lambda x: x.ne(0) & (abs(x) < sys.float_info.min)),
+}
 
 FUNCTIONS: Functions = {
     **{getattr(math, name): _checked(_op(name)) for name in _OVERFLOWING},
@@ -184,13 +220,15 @@ FUNCTIONS: Functions = {
     **{getattr(math, name): _total(_op(name)) for name in ("copysign", "nextafter")},
     **{getattr(math, name): _excluding(name, is_inf) for name in ("sin", "cos", "tan")},
     **{getattr(math, name): _excluding(name, lambda x: x <= 0) for name in ("log2", "log10")},
-    **{getattr(math, name): to_int(name) for name in ("floor", "ceil", "trunc")},
+    **{getattr(math, name): _whole(name) for name in ("floor", "ceil")},
+    **{getattr(math, name): one for name, one in _RECENT.items() if hasattr(math, name)},
     **{
         getattr(cmath, name): _checked(
             _COMPLEX[getattr(np, _NUMPY_NAMES.get(name, name))], COMPLEX128
         )
         for name in _ELEMENTARY
     },
+    math.trunc: _trunc,
     math.exp: _excluding("exp", lambda x: (x > 709.782712893384) & (x < math.inf)),
     math.sqrt: _excluding("sqrt", lambda x: x < 0),
     math.log: _log,

@@ -11,16 +11,17 @@ import numpy as np
 
 from arrkernel.errors import CompileError
 from arrkernel.ir import BOOL, FALSE, TRUE, ZERO, Atom, Const, Term
-from arrkernel.library import products, python_numbers, real_formulas, reductions
+from arrkernel.library import letters, products, python_numbers, real_formulas, reductions
 from arrkernel.library.arguments import describe, fixed_int
 from arrkernel.library.context import Context, Functions, WouldRaise
 from arrkernel.library.elements import cast
 from arrkernel.library.lazy import MOST_LITERAL_ITEMS
 from arrkernel.library.memory import load
-from arrkernel.library.numbers import convert, distribute, number
-from arrkernel.library.ufuncs import call_ufunc
+from arrkernel.library.numbers import convert, distribute, dtype_of, number
+from arrkernel.library.ufuncs import call_ufunc, promoted
 from arrkernel.library.values import (
     PYTHON_NUMBERS,
+    Letter,
     Range,
     Scalar,
     Symbolic,
@@ -85,6 +86,9 @@ def _on_numbers(ctx: Context, function: Operator, left: Any, right: Any) -> Any:
         right = Scalar(float, right.parts) if isinstance(right, Scalar) else float(right)
     if _is_python(left) and _is_python(right):
         return python_numbers.binary(ctx, function, left, right)
+    if function is operator.mul and any(dtype_of(x).kind == "c" for x in (left, right)):
+        z, w = (factor.at(()) for factor in promoted(ctx, left, right))
+        return number(z * w)  # Unlike the ufunc, this fuses nothing.
     is_root = function is operator.pow and type(right) is float and right == 0.5
     if is_root and issubclass(type_of(left), np.floating):  # Unlike arrays, scalars call pow.
         base = Term(ctx.b, left.parts[0])
@@ -136,6 +140,9 @@ def _are_equal(ctx: Context, left: Any, right: Any) -> Atom:
             return FALSE
         items = [truth(ctx, binary(operator.eq, ctx, x, y)) for x, y in zip(left, right)]
         return ctx.all_of(items)
+    for one, other in ((left, right), (right, left)):
+        if isinstance(one, Letter):
+            return letters.is_letter(ctx, one, other)
     if any(isinstance(value, (str, tuple, list, type(None))) for value in (left, right)):
         return FALSE
     raise CompileError(f"comparing a {describe(left)} with a {describe(right)} does not compile")
@@ -179,6 +186,7 @@ def truth(ctx: Context, value: Any) -> Atom:
 def contains(ctx: Context, container: Any, value: Any, /) -> Any:
     if is_known(container) and is_known(value):
         return evaluate(operator.contains, container, value)
+    is_simple = is_number(value) or isinstance(value, Letter)
     if isinstance(container, Tensor):
         found = truth(ctx, reductions.any_(ctx, binary(operator.eq, ctx, container, value)))
     elif isinstance(container, (range, Range)) and type_of(value) is int:
@@ -188,9 +196,11 @@ def contains(ctx: Context, container: Any, value: Any, /) -> Any:
             (at >= start) & (at < stop), (at <= start) & (at > stop)
         )
         found = (is_within & (at - start).op("rem", step).eq(0)).atom
-    elif isinstance(container, (tuple, list, set, frozenset)) and is_number(value):
+    elif isinstance(container, (tuple, list, set, frozenset)) and is_simple:
         matches = [truth(ctx, binary(operator.eq, ctx, item, value)) for item in container]
         found = ctx.any_of(matches)
+    elif isinstance(container, str) and isinstance(value, Letter):
+        found = ctx.any_of(letters.is_letter(ctx, value, one) for one in sorted({*container}))
     else:
         raise CompileError(f"looking for a {describe(value)} in a {describe(container)}")
     return scalar(bool, [found])

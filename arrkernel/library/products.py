@@ -191,33 +191,23 @@ def cross(
 ) -> Tensor:
     axisa, axisb, axisc = (axisa, axisb, axisc) if axis is None else (axis,) * 3
     left, right = views.moveaxis(ctx, a, axisa, -1), views.moveaxis(ctx, b, axisb, -1)
-    lengths = [_cross_length(ctx, vectors.shape[-1]) for vectors in (left, right)]
+    for vectors in (left, right):
+        ctx.require(ctx.b.op("eq", vectors.shape[-1], 3), "np.cross needs vectors of three")
     dtype = supported(np.result_type(left.dtype, right.dtype))
     if dtype == BOOL:
         raise WouldRaise("booleans cannot be subtracted")
     shape = broadcast_shapes(ctx, [left.shape[:-1], right.shape[:-1]])
 
-    def components(vectors: Tensor, length: int, at: Indices) -> list[Element]:
-        rows = [
-            lazy(ctx, views.take_row(vectors, Const(k), vectors.ndim - 1), dtype)
-            for k in range(length)
-        ]
-        return [*[stretched(ctx, row, shape).at(at) for row in rows], constant(ctx.b, 0, dtype)][:3]
+    def components(vectors: Tensor, at: Indices) -> list[Element]:
+        rows = [views.take_row(vectors, Const(k), vectors.ndim - 1) for k in range(3)]
+        return [stretched(ctx, lazy(ctx, row, dtype), shape).at(at) for row in rows]
 
-    is_planar = lengths == [2, 2]
-    result = allocate(ctx.b, dtype, shape if is_planar else (*shape, Const(3)))
+    result = allocate(ctx.b, dtype, (*shape, Const(3)))
     with points(ctx.b, shape) as at:
-        u, v = components(left, lengths[0], at), components(right, lengths[1], at)
-        for k in [2] if is_planar else range(3):
-            place = at if is_planar else [*at, Const(k)]
-            store(ctx.b, result, place, u[k - 2] * v[k - 1] - u[k - 1] * v[k - 2])
-    return result if is_planar or axisc == -1 else views.moveaxis(ctx, result, -1, axisc)
-
-
-def _cross_length(ctx: Context, size: Atom) -> int:
-    length = 3 if ctx.decide(ctx.b.op("eq", size, 3), "a vector has three elements") else 2
-    ctx.require(ctx.b.op("eq", size, length), "a cross product needs two or three elements")
-    return length
+        u, v = components(left, at), components(right, at)
+        for k in range(3):
+            store(ctx.b, result, [*at, Const(k)], u[k - 2] * v[k - 1] - u[k - 1] * v[k - 2])
+    return result if axisc == -1 else views.moveaxis(ctx, result, -1, axisc)
 
 
 def multi_dot(ctx: Context, arrays: Any) -> Any:
@@ -336,9 +326,6 @@ FUNCTIONS: Functions = {
     np.cross: cross,
     np.einsum: einsum,
     np.linalg.matrix_power: matrix_power,
+    np.matvec: lambda ctx, x1, x2, /: finish(ctx, _batched(ctx, x1, x2, "ik", "k")),
+    np.vecmat: lambda ctx, x1, x2, /: finish(ctx, _batched(ctx, x1, x2, "k", "kj", True)),
 }
-if hasattr(np, "matvec"):  # Since NumPy 2.2.
-    FUNCTIONS[np.matvec] = lambda ctx, x1, x2, /: finish(ctx, _batched(ctx, x1, x2, "ik", "k"))
-    FUNCTIONS[np.vecmat] = lambda ctx, x1, x2, /: finish(
-        ctx, _batched(ctx, x1, x2, "k", "kj", True)
-    )

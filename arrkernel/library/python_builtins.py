@@ -12,7 +12,7 @@ import numpy as np
 
 from arrkernel.errors import CompileError
 from arrkernel.ir import FLOAT64, INT64, ZERO, Atom, Term
-from arrkernel.library import math_module, pointwise, python_numbers, reductions
+from arrkernel.library import math_module, pointwise, python_numbers, reductions, sums
 from arrkernel.library.arguments import MISSING, describe, fixed_int
 from arrkernel.library.context import Context, Functions, WouldRaise
 from arrkernel.library.elements import Complex, is_finite, is_nan
@@ -91,11 +91,22 @@ def _extreme(is_max: bool) -> Callable[..., Any]:
 def _sum(ctx: Context, values: Any, /, start: Any = 0) -> Any:
     add = functools.partial(binary, operator.add, ctx)
     if (array := _array_to_fold(values)) is None:
-        return functools.reduce(add, unpack(ctx, values), start)
+        total, lost = start, sums.NOTHING_LOST
+        for item in unpack(ctx, values):
+            total, lost = sums.added(ctx, total, lost, item, add)
+        return sums.restored(ctx, total, lost)
     if not ctx.decide(ctx.b.op("lt", 0, array.shape[0]), "a sum has terms"):
         return start
     terms = promoted(ctx, array, start)[0]
     return add(start, reductions.reduce(np.add, ctx, terms, 0, terms.dtype))
+
+
+def _sum_of_products(ctx: Context, p: Any, q: Any, /) -> Any:
+    arrays = [_array_to_fold(one) for one in (p, q)]
+    if not all(array and array.ndim == 1 for array in arrays):
+        raise CompileError("math.sumprod compiles for two vectors")
+    ctx.require(ctx.b.op("eq", length(ctx, p), length(ctx, q)), "the lengths differ")
+    return _sum(ctx, binary(operator.mul, ctx, *arrays))
 
 
 def _product(ctx: Context, values: Any, /, *, start: Any = 1) -> Any:
@@ -129,6 +140,7 @@ def _round_exactly(ctx: Context, x: Term, places: int) -> Term:
 def _round(ctx: Context, number: Any, ndigits: Any = None) -> Any:
     if not is_number(number):
         raise WouldRaise(f"round is not defined on a {describe(number)}; use np.round")
+    math_module.require_method(number, "__round__")
     if ndigits is None:
         return to_int("rint")(ctx, number)
     places = fixed_int(ctx, ndigits, "the number of digits")
@@ -181,5 +193,6 @@ FUNCTIONS: Functions = {
     round: _round,
     pow: _pow,
     math.prod: _product,
+    math.sumprod: _sum_of_products,
     math.dist: _distance,
 }

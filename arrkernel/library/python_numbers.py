@@ -18,7 +18,7 @@ from arrkernel.ir.algebra import fits
 from arrkernel.ir.values import multiply_intervals
 from arrkernel.library import complex_formulas, real_formulas
 from arrkernel.library.context import Context, Functions, WouldRaise
-from arrkernel.library.elements import Complex, Element, is_finite, is_inf, known
+from arrkernel.library.elements import Complex, Element, is_finite, is_inf, is_nan, known
 from arrkernel.library.numbers import convert, dtype_of, number
 from arrkernel.library.values import PYTHON_NUMBERS, type_of
 
@@ -51,6 +51,8 @@ def binary(ctx: Context, function: Callable[..., Any], left: Any, right: Any) ->
     if (formula := _FORMULAS[kind].get(function)) is None:
         raise WouldRaise(f"{function.__name__} is not defined on a {kind.__name__}")
     x, y = (_operand(ctx, value, kind) for value in (left, right))
+    if kind is complex and function is not operator.pow:  # A real operand stays real.
+        x, y = (z if type_of(v) is complex else z.real for z, v in ((x, left), (y, right)))
     result = formula(ctx, x, y)
     return tuple(map(python_number, result)) if isinstance(result, tuple) else python_number(result)
 
@@ -260,8 +262,39 @@ def _float_power(ctx: Context, x: Term, y: Term) -> Term:
     return result if 0 <= (known(y) or -1) <= 1 else _require_no_overflow(ctx, result, x, y)
 
 
-def _complex_divide(ctx: Context, z: Complex, w: Complex) -> Complex:
-    return z / _nonzero(ctx, w)
+def _require_a_number(ctx: Context, z: Complex) -> Complex:
+    """From two NaN parts, Python tries to recover an infinity or a zero."""
+    ctx.require((~is_nan(z.real) | ~is_nan(z.imag)).atom, "a Python complex is NaN")
+    return z
+
+
+def _complex_add(ctx: Context, z: Element, w: Element) -> Complex:
+    return z + w if isinstance(z, Complex) else w + z
+
+
+def _complex_subtract(ctx: Context, z: Element, w: Element) -> Complex:
+    return z - w if isinstance(z, Complex) else Complex(z - w.real, -w.imag)
+
+
+def _complex_multiply(ctx: Context, z: Element, w: Element) -> Complex:
+    if not isinstance(z, Complex):
+        return w * z
+    return _require_a_number(ctx, z * w) if isinstance(w, Complex) else z * w
+
+
+def _complex_divide(ctx: Context, z: Element, w: Element) -> Complex:
+    """Smith's method, with Python's roundings, which are not NumPy's."""
+    if not isinstance(_nonzero(ctx, w), Complex):
+        return z / w
+    is_wide = abs(w.real) >= abs(w.imag)
+    large, small = is_wide.select(w.real, w.imag), is_wide.select(w.imag, w.real)
+    ratio = small / large
+    if isinstance(z, Complex):
+        real = is_wide.select(z.real + z.imag * ratio, z.real * ratio + z.imag)
+        imag = is_wide.select(z.imag - z.real * ratio, z.imag * ratio - z.real)
+    else:
+        real, imag = is_wide.select(z, z * ratio), -is_wide.select(z * ratio, z)
+    return _require_a_number(ctx, Complex(real, imag) / (large + small * ratio))
 
 
 def _complex_power(ctx: Context, z: Complex, w: Complex) -> Complex:
@@ -302,5 +335,11 @@ _FORMULAS: dict[type, Functions] = {
         operator.truediv: lambda ctx, x, y: x / _nonzero(ctx, y),
         operator.pow: _float_power,
     },
-    complex: {**_RING, operator.truediv: _complex_divide, operator.pow: _complex_power},
+    complex: {
+        operator.add: _complex_add,
+        operator.sub: _complex_subtract,
+        operator.mul: _complex_multiply,
+        operator.truediv: _complex_divide,
+        operator.pow: _complex_power,
+    },
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from functools import cache
@@ -42,6 +43,21 @@ def _loop_dtype(ufunc: np.ufunc, given: np.dtype, dtype: np.dtype | None) -> np.
         raise WouldRaise(str(error)) from None
 
 
+@cache
+def _folds_in_order(ufunc: np.ufunc, dtype: np.dtype) -> bool:
+    """On some CPUs, NumPy's vector loops for `power` and `arctan2` lose the running value."""
+    sample = np.linspace(1.01, 1.1, 40).astype(dtype)
+    with np.errstate(all="ignore"):
+        found = ufunc.reduce(sample), ufunc.accumulate(sample)[-1]
+        return np.allclose(found, functools.reduce(ufunc, sample), rtol=1e-3, equal_nan=True)
+
+
+def _ordered_formula(ctx: Context, ufunc: np.ufunc, dtype: np.dtype) -> Callable[..., Element]:
+    if dtype.kind == "f" and not _folds_in_order(ufunc, dtype):
+        raise CompileError(f"NumPy does not fold np.{ufunc.__name__} in order here; write a loop")
+    return formula_of(ctx, ufunc, dtype)
+
+
 def in_loop_dtype(ufunc: np.ufunc, source: Lazy, dtype: Any) -> Lazy:
     """An array in the dtype in which a ufunc reduces it."""
     return source.astype(_loop_dtype(ufunc, source.dtype, dtype and as_dtype(dtype)))
@@ -68,7 +84,7 @@ def fold_in_order(
 def _reduce_in_order(over: Reduction, ufunc: np.ufunc, values: Lazy, start: Element | None) -> Lazy:
     if len(over.axes) != 1 or over.where is not None:
         raise CompileError(f"np.{ufunc.__name__}.reduce compiles along one axis, with no mask")
-    combine = formula_of(over.ctx, ufunc, values.dtype)
+    combine = _ordered_formula(over.ctx, ufunc, values.dtype)
 
     def at(indices: Indices) -> Element:
         item = lambda k: values.at(replaced(indices, over.axes, [k]))
@@ -132,6 +148,19 @@ any_, all_ = _without_dtype(np.logical_or), _without_dtype(np.logical_and)
 def ptp(ctx: Context, a: Any, axis: Any = None, out: Any = None, keepdims: Any = False) -> Any:
     ends = [extreme(ctx, a, axis, keepdims=keepdims) for extreme in (largest, smallest)]
     return deliver(ctx, apply(ctx, np.subtract, *ends), out)
+
+
+def minmax(
+    ctx: Context, a: Any, axis: Any = None, *, keepdims: Any = False, **options: Any
+) -> tuple[Any, ...]:
+    if options.get("out") is not None:
+        raise CompileError("np.minmax compiles with no `out`")
+    initial = options.pop("initial", MISSING)
+    starts = initial if isinstance(initial, tuple) else (initial, initial)
+    if len(starts) != 2:
+        raise WouldRaise("`initial` must be a number or a pair")
+    pairs = zip((smallest, largest), starts)
+    return tuple(f(ctx, a, axis, keepdims=keepdims, initial=s, **options) for f, s in pairs)
 
 
 def count_nonzero(ctx: Context, a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
@@ -209,7 +238,7 @@ def nan_as(values: Lazy, replacement: float) -> Lazy:
 def _accumulate_in_order(ctx: Context, ufunc: np.ufunc, values: Lazy, axis: int) -> Tensor:
     b = ctx.b
     result = allocate(b, values.dtype, values.shape, values.order)
-    count, combine = values.shape[axis], formula_of(ctx, ufunc, values.dtype)
+    count, combine = values.shape[axis], _ordered_formula(ctx, ufunc, values.dtype)
     with points(b, replaced(values.shape, [axis], [ONE]), values.order) as row:
         place = lambda k: replaced(row, [axis], [k])
 
@@ -265,6 +294,7 @@ FUNCTIONS: Functions = {
     np.any: any_,
     np.all: all_,
     np.ptp: ptp,
+    **({np.minmax: minmax} if hasattr(np, "minmax") else {}),
     np.count_nonzero: count_nonzero,
     np.argmax: _arg_extreme(is_max=True),
     np.argmin: _arg_extreme(is_max=False),

@@ -11,7 +11,7 @@ import numpy as np
 
 from arrkernel.errors import CompileError
 from arrkernel.ir import Atom, Const
-from arrkernel.library import creation, grids, indexing, joining, views
+from arrkernel.library import creation, grids, indexing, joining, letters, views
 from arrkernel.library.arguments import describe, fixed, fixed_size, is_integer, to_index
 from arrkernel.library.context import Context, Functions, WouldRaise
 from arrkernel.library.lazy import lazy, tensor
@@ -59,6 +59,8 @@ def item(ctx: Context, value: Any, at: Atom) -> Any:
         return number(load(ctx.b, value, [at])) if value.ndim == 1 else views.take_row(value, at)
     if isinstance(value, (Range, range)):
         return python_int(at * value.step + value.start)
+    if isinstance(value, str):
+        return value[at.value] if isinstance(at, Const) else letters.letter_at(ctx, value, at)
     if not isinstance(value, (tuple, list)):
         raise CompileError(f"the items of a {describe(value)} cannot be taken by position")
     return value[at.value] if isinstance(at, Const) else _pick(ctx, value, at)
@@ -71,6 +73,8 @@ def _pick(ctx: Context, items: Sequence[Any], at: Atom) -> Any:
     if all(type(one) is tuple and len(one) == len(items[0]) for one in items):
         return tuple(_pick(ctx, column, at) for column in zip(*items))
     if not all(map(is_number, items)):
+        if ctx.is_fixed(at):
+            return items[fixed_size(ctx, at, "a place in a list")]
         raise CompileError("only a list of numbers can take a run-time index; make it an array")
     if len(items) <= _MOST_SELECTED:
         return either(ctx, [(ctx.b.op("eq", at, k), one) for k, one in enumerate(items)])
@@ -120,7 +124,7 @@ def getitem(ctx: Context, value: Any, key: Any, /) -> Any:
         return Range(start, start + count * stride, stride, count)
     if isinstance(value, (tuple, list)) and isinstance(key, slice):
         key = slice(*fixed(ctx, (key.start, key.stop, key.step), "a slice of a list"))
-    if isinstance(value, (Range, range, tuple, list)) and not isinstance(key, slice):
+    if isinstance(value, (Range, range, tuple, list, str)) and not isinstance(key, slice):
         return item(ctx, value, position(ctx, key, length(ctx, value)))
     if not isinstance(value, (range, tuple, list, str, dict)) or not is_known(key):
         raise CompileError(f"a {describe(value)} with a {describe(key)} as its key runs as Python")
@@ -140,6 +144,7 @@ FUNCTIONS: Functions = {
     operator.setitem: setitem,
     operator.index: lambda ctx, value, /: python_int(to_index(ctx, value)),
     len: lambda ctx, value, /: python_int(length(ctx, value)),
+    ord: letters.ordinal,
     range: make_range,
     slice: lambda ctx, /, *bounds: evaluate(slice, *bounds),
 }

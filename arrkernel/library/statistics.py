@@ -41,10 +41,17 @@ def inexact(values: Lazy, dtype: Any = None) -> Lazy:
     return values.astype(wanted)
 
 
+def _refuse_scalar_axis(over: Reduction, axis: Any) -> None:
+    """A ufunc reduces a 0-d array along axis 0, but most statistics raise."""
+    if not over.source.ndim and axis not in (None, ()):
+        raise CompileError("a statistic along an axis of a 0-d array does not compile")
+
+
 def _counted(
     ctx: Context, a: Any, axis: Any, keepdims: Any, where: Any, skips_nan: bool
 ) -> Reduction:
     over = Reduction.over(ctx, a, axis, keepdims, where)
+    _refuse_scalar_axis(over, axis)
     may_be_nan = skips_nan and over.source.dtype.kind in "fc"
     return over.only(over.source.map(lambda x: ~is_nan(x), BOOL)) if may_be_nan else over
 
@@ -165,6 +172,7 @@ def average(
     keepdims: Any = False,
 ) -> Any:
     over = Reduction.over(ctx, a if weights is None else lazy(ctx, a), axis, keepdims)
+    _refuse_scalar_axis(over, axis)
     if weights is None:
         result = _average(over, inexact(over.source))
         total = over.count().astype(result.dtype)
@@ -238,6 +246,7 @@ def vector_norm(
     ctx: Context, x: Any, /, *, axis: Any = None, keepdims: Any = False, ord: Any = 2
 ) -> Any:
     over = Reduction.over(ctx, x, axis, keepdims)
+    _refuse_scalar_axis(over, axis)
     return over.result(_vector_norm(over, fixed(ctx, ord, "a norm's order")))
 
 

@@ -241,8 +241,9 @@ def _one_or_all(results: Sequence[Any]) -> Any:
 def outer(ufunc: np.ufunc, ctx: Context, a: Any, b: Any, /, **options: Any) -> Any:
     if ufunc.nin != 2:
         raise WouldRaise("`outer` needs a ufunc of two operands")
-    left, right = lazy(ctx, a), lazy(ctx, b)
-    left = left.with_axes([*range(left.ndim), *[None] * right.ndim])
+    left, right = operand(ctx, a), operand(ctx, b)
+    if isinstance(left, Lazy) and isinstance(right, Lazy):
+        left = left.with_axes([*range(left.ndim), *[None] * right.ndim])
     return call_ufunc(ufunc, ctx, left, right, **options)
 
 

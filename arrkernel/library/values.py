@@ -83,6 +83,13 @@ class Range(Symbolic):
 
 
 @dataclass(frozen=True, slots=True, eq=False)
+class Letter(Symbolic):
+    """A string of one character, which has this code point."""
+
+    code: Atom
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class Method(Symbolic):
     """Something to call that the library made, like `x.sum`: `function(ctx, receiver, ...)`."""
 
@@ -231,4 +238,4 @@ def type_of(value: Any) -> type:
     return _STANDS_FOR.get(type(value), type(value))
 
 
-_STANDS_FOR: Mapping[type, type] = {Tensor: np.ndarray, Range: range}
+_STANDS_FOR: Mapping[type, type] = {Tensor: np.ndarray, Range: range, Letter: str}

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from arrkernel.frontend.inputs import MAPPINGS
 from arrkernel.frontend.interface import UNBOUND
 from arrkernel.frontend.names import is_sealed, usage
 
@@ -34,7 +35,7 @@ _BOOKKEEPING_FUNCTIONS = frozenset([
     "to_csv", "to_device", "synchronize", "cuda_kernel",
 ])
 # fmt: on
-_CONTAINERS = (list, dict, set, deque, str, tuple)
+_CONTAINERS = (list, *MAPPINGS, set, deque, str, tuple)
 _SCALARS = (str, bytes, int, float, complex, np.generic, type(None))
 _NUMERIC_PACKAGES = ("numpy", "scipy", "pandas")
 

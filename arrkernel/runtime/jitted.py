@@ -3,18 +3,15 @@
 import functools
 import types
 from collections.abc import Callable
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any
 
 from arrkernel.runtime.calls import dispatcher_for
 from arrkernel.runtime.options import Options
 from arrkernel.runtime.pickling import WithSource, imported_as
 from arrkernel.runtime.tracebacks import hide_our_frames
 
-Parameters = ParamSpec("Parameters")
-Result = TypeVar("Result")
 
-
-class Jitted(Generic[Parameters, Result]):
+class Jitted[**Parameters, Result]:
     """It has the function's name, signature and docstring, binds as a method, and pickles."""
 
     __slots__ = ("__ark_function__", "__dict__", "__weakref__", "_call", "_options")
@@ -35,6 +32,11 @@ class Jitted(Generic[Parameters, Result]):
 
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Result]:
         return self if instance is None else types.MethodType(self, instance)
+
+    @property
+    def __annotations__(self) -> dict[str, Any]:  # type: ignore[override]
+        """Evaluated only when asked for, as the function's own are."""
+        return getattr(self.__ark_function__, "__annotations__", {})
 
     def __repr__(self) -> str:
         return f"ark.jit({self.__ark_function__!r})"

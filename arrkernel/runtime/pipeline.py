@@ -16,7 +16,7 @@ from arrkernel.runtime.options import INTERPRETER, is_verifying
 def optimised(specialisation: Specialisation, target: str, fuse: bool) -> Optimised:
     """Every stage of a program, the front end's own first."""
     program = specialisation.program
-    first = "differentiate" if getattr(specialisation, "differentiated", False) else "front end"
+    first = "differentiate" if specialisation.differentiated else "front end"
     cores = threads.count() if target == "cpu" else None
     result = optimise(program, fuse, is_verifying(), threads=cores)
     result.stages = {first: program, **result.stages}

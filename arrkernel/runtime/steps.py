@@ -36,6 +36,7 @@ _ALWAYS_PYTHON: dict[type, str] = {
     ast.With: "`with` runs as Python; the statements inside it are compiled",
     ast.Match: "`match` runs as Python; the statements inside it are compiled",
     ast.Raise: "`raise` runs as Python",
+    ast.TypeAlias: "`type` statements run as Python",
 }
 DEEPEST_NESTING = 60
 _LONGEST_QUOTE = 60
