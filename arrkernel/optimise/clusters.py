@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from arrkernel.ir import Aliases, Array, Atom, Binder, Block, Fold, Stmt, Store, Sweep, Var, effects
 from arrkernel.ir.facts import Facts
-from arrkernel.optimise.cost import TINY, code_size, deepest_points, is_flat, is_large_product
+from arrkernel.optimise.cost import FEW_PLANES, code_size, deepest_points, is_flat, is_large_product
 from arrkernel.optimise.footprints import Footprint, accesses, footprints, stay_apart
 from arrkernel.optimise.structure import alias
 
@@ -76,7 +76,7 @@ class Cluster:
     def leads_with(self, axes: list[int]) -> bool:
         """Whether no other axis, but one that will be unrolled, lies outside these."""
         skipped = [extent for k, extent in enumerate(self.extents[: max(axes)]) if k not in axes]
-        return all(extent.interval[1] <= TINY for extent in skipped)
+        return all(extent.interval[1] <= FEW_PLANES for extent in skipped)
 
     def sweep(self) -> Sweep:
         first = self.members[0].sweep

@@ -7,6 +7,7 @@ from arrkernel.ir import OPS, Const, Load, Loop, Node, Op, Stmt, Sweep, walk
 from arrkernel.optimise.structure import bodies
 
 TINY = 4  # An axis this short is unrolled.
+FEW_PLANES = 12  # So is one this short, if its elements lie far apart.
 _MULTIPROCESSORS = 132  # Of an H100.
 _UNKNOWN_TRIPS = 64
 _LEAST_PRODUCT_SIDE = 24

@@ -6,11 +6,13 @@ from dataclasses import replace
 
 from arrkernel.ir import Block, Const, Program, Stmt, Sweep, walk
 from arrkernel.optimise.clusters import keeps_order, split_off
-from arrkernel.optimise.cost import TINY, code_size, inner_sweeps, is_flat
+from arrkernel.optimise.cost import FEW_PLANES, TINY, code_size, inner_sweeps, is_flat
+from arrkernel.optimise.footprints import accesses
 from arrkernel.optimise.simplify import Simplifier
 from arrkernel.optimise.structure import bodies
 
 _SMALL = 8  # For the innermost fold of an all-pairs nest.
+_PLANE = 256
 _MOST_STATEMENTS = 400
 
 
@@ -29,6 +31,8 @@ def _plan(block: Block, outer_axes: int, plan: dict[Sweep, Sweep]) -> None:
             continue
         sizes = [e.value if isinstance(e, Const) else math.inf for e in s.extents]
         limit = _SMALL if outer_axes >= 2 and s.folds and is_flat(s) else TINY
+        if outer_axes and _steps_through_planes(s):
+            limit = FEW_PLANES
         if math.prod(sizes) <= limit and _fits(s, math.prod(sizes), plan):
             plan[s] = s
         elif min(sizes) <= TINY and _has_long_inner(s, plan) and not keeps_order(s):
@@ -43,6 +47,17 @@ def _plan(block: Block, outer_axes: int, plan: dict[Sweep, Sweep]) -> None:
                     s, indices=indices, extents=extents, body=Block((rest,)), folds=folds
                 )
                 plan[rest] = rest
+
+
+def _steps_through_planes(s: Sweep) -> bool:
+    """Whether each point is a whole plane from the next, as are a lattice's directions."""
+    steps = [
+        abs(array.offset(access.indices).coefficient(s.indices[-1]).estimate())
+        for array, found in accesses(s).items()
+        if array.size.estimate() >= _PLANE
+        for access in found
+    ]
+    return is_flat(s) and any(steps) and all(step == 0 or step >= _PLANE for step in steps)
 
 
 def _has_long_inner(s: Sweep, plan: dict[Sweep, Sweep]) -> bool:

@@ -130,7 +130,7 @@ class _Writer:
     # Expressions
 
     def view(self, name):
-        cuts = ["1:", ":-1", ":", "1:-1", "::-1", "::2", "2:", "k:"]
+        cuts = ["1:", ":-1", ":", "1:-1", "::-1", "::2", "2:", "k:", "1:-1:2", "2:-1:2"]
         shape = self.names[name].shape
         parts = [self.pick(cuts) for _ in shape]
         if len(shape) > 1 and self.chance(4):
@@ -145,6 +145,9 @@ class _Writer:
     def window(self, size, wanted):
         if wanted == size and not self.chance(5):
             return ":"
+        if 0 < 2 * wanted <= size + 1 and self.chance(2):
+            start = self.between(0, min(size + 1 - 2 * wanted, 3))
+            return f"{start}:{start + 2 * wanted - 1}:2"
         start = self.between(0, size - wanted)
         if wanted and self.chance(5):
             return f"{start + wanted - 1}:{start - 1 if start else ''}:-1"

@@ -103,7 +103,12 @@ def privatise(job: Job, sweep: Sweep) -> Private | None:
         reuse = min(count // h.bins for count, h in zip(per_block, histograms))
         if reuse >= 2 and (passes == 1 or (can_repeat and passes <= most_passes)):
             most = max(
-                min(_MOST_COPIES, limits.shared_per_multiprocessor // (_BLOCKS + 1) // nbytes, reuse // 2), 1
+                min(
+                    _MOST_COPIES,
+                    limits.shared_per_multiprocessor // (_BLOCKS + 1) // nbytes,
+                    reuse // 2,
+                ),
+                1,
             )
             copies = 1 << most.bit_length() - 1
             copy, turn = Var("copy", INT64, (0, copies - 1)), Var("turn", INT64, (0, passes - 1))

@@ -7,6 +7,7 @@ leaves for a later one waits in an array of registers.
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import dropwhile
 
 from arrkernel.cuda.kernels import atomics
 from arrkernel.cuda.kernels.groups import VECTOR_BYTES, WARP, Layout
@@ -14,15 +15,16 @@ from arrkernel.cuda.kernels.layouts import Route, Survey, is_aligned, is_by_colu
 from arrkernel.cuda.kernels.places import Places
 from arrkernel.cuda.kernels.scalars import Code, Combiner, c_type
 from arrkernel.cuda.kernels.statements import ThreadCode
-from arrkernel.cuda.kernels.surveys import bound_inside, contains
+from arrkernel.cuda.kernels.surveys import bound_inside, contains, is_float32_sum
 from arrkernel.cuda.kernels.windows import Window
 from arrkernel.ir import (
-    FLOAT32,
     Accumulate,
+    Alloc,
     Array,
     Atom,
     Binder,
     Block,
+    Check,
     Fold,
     Load,
     Loop,
@@ -32,6 +34,7 @@ from arrkernel.ir import (
     walk,
 )
 
+_BATCHES = True
 # Declares what knows the total before a chunk, and gives its name.
 CarryMaker = Callable[[Scan, Combiner], str]
 
@@ -236,13 +239,23 @@ class Spread:
 
     def _phases(self) -> None:
         body, folds = self.sweep.body.body, self.sweep.folds
-        cuts = [n for n, s in enumerate(body) if isinstance(s, Scan)]
-        for start, end in zip([-1, *cuts], cuts):
-            scan = body[end]
-            assert isinstance(scan, Scan)
-            later = set().union(*(s.free for s in (*body[end + 1 :], *folds)))
-            self._phase(body[start + 1 : end], [scan], later)
-        self._phase(body[cuts[-1] + 1 :] if cuts else body, folds, set())
+        start = 0
+        for end, s in enumerate(body):
+            is_scan = isinstance(s, Scan)
+            if is_scan or self._waits_for_gather(body[start:end], s):
+                later = set().union(*(x.free for x in (*body[end + is_scan :], *folds)))
+                self._phase(body[start:end], [s] if isinstance(s, Scan) else [], later)
+                start = end + is_scan
+        self._phase(body[start:], folds, set())
+
+    def _waits_for_gather(self, earlier: Sequence[Stmt], s: Stmt) -> bool:
+        """Whether a statement is the first to use a load that a check guards. The compiler cannot
+        move such loads, so only a phase of their own puts those of all the items in flight."""
+        if self.layout.items == 1 or contains(self.sweep.body, Alloc) or not _BATCHES:
+            return False
+        guarded = dropwhile(lambda x: not isinstance(x, Check), earlier)
+        loads = (x for x in guarded if isinstance(x, Load) and x not in self.kernel.registers)
+        return any(load.result in s.free for load in loads)
 
     def _phase(
         self, statements: Sequence[Stmt], parts: Sequence[Scan | Fold], later: set[Binder]
@@ -291,8 +304,7 @@ class Spread:
         combiner, hint = self.combiners[part], part.results[0].name
         if isinstance(part, Fold) and part.operator.commutes:
             # Summing each chunk apart keeps the error of a long sum near that of a pairwise one.
-            is_sum = part.operator.primitive == "add" and part.results[0].dtype == FLOAT32
-            if not is_sum or self.layout.is_whole or self.layout.items == 1:
+            if not is_float32_sum(part) or self.layout.is_whole or self.layout.items == 1:
                 return self.totals[part]
             name = self.out.name(f"chunk_{self.totals[part]}")
             self.out.line(f"float {name} = {combiner.neutral};")

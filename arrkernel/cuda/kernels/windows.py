@@ -202,8 +202,10 @@ def _windows_of(
 def _is_covered(window: Window) -> bool:
     """Whether all of a window is in bounds, worth moving, and this point's own to write back."""
     covered = window.covered((Load, Store))
-    if window.is_stored:
-        return len(covered) == window.width
+    if window.is_stored:  # An element that this point only reads, its neighbour may read too.
+        stores = (item for item in window.places.items() if isinstance(item[0].access, Store))
+        written = {at for use, place in stores for at in _values(place, use.unrolled)}
+        return len(covered) == len(written) == window.width
     return {0, window.width - 1} <= covered and 2 * len(covered) >= window.width
 
 
