@@ -79,10 +79,10 @@ def unrolled(ev: Evaluator, node: Comprehension, outermost: Items | None = None)
 def _contribution(ev: Evaluator, node: Comprehension) -> list[Any]:
     """What one trip adds."""
     match node:
-        case ast.DictComp(value=None):  # `**key`
+        case ast.DictComp(value=ast.expr() as value):
+            return [(ev.known(ev.evaluate(node.key), "a key"), ev.evaluate(value))]
+        case ast.DictComp():  # `**key`
             return objects.entries_of(ev, ev.evaluate(node.key))
-        case ast.DictComp():
-            return [(ev.known(ev.evaluate(node.key), "a key"), ev.evaluate(node.value))]
         case _ if isinstance(node.elt, ast.Starred):
             return ev.unpack(ev.evaluate(node.elt.value))
     return [ev.evaluate(node.elt)]

@@ -158,6 +158,9 @@ class Evaluator(library.Context):
     def is_fixed(self, atom: Atom) -> bool:
         return self.inputs.is_fixed(atom)
 
+    def gap(self, first: library.Buffer, second: library.Buffer) -> Atom | None:
+        return self.inputs.gap(first, second)
+
     def given_array(self, array: np.ndarray) -> Tensor:
         return self.inputs.load(array, self.guards.constant(array), "letters")
 

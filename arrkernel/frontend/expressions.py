@@ -223,7 +223,7 @@ def _is_same(ev: Evaluator, left: Any, right: Any) -> Any:
     kinds = objects.type_of(left), objects.type_of(right)
     if kinds[0] is not kinds[1] and Either not in kinds:
         return False
-    if isinstance(left, (Tensor, Live)) and ev.joined.keys().isdisjoint([left, right]):
+    if isinstance(left, (Tensor, Live)) and {left, right}.isdisjoint(ev.joined):
         variables = [*map(ev.inputs.variable_of, (left, right))]
         if all(variables):
             ev.guards.require(" is not ".join(map(str, variables)))

@@ -19,10 +19,11 @@ from arrkernel.errors import CompileError, TargetError
 from arrkernel.frontend import limits
 from arrkernel.frontend.guards import Guards
 from arrkernel.frontend.interface import UNBOUND, Borrow, History
-from arrkernel.frontend.layouts import ARRAY_TYPES, Layouts, refusal
+from arrkernel.frontend.layouts import ARRAY_TYPES, Layouts, geometry, refusal
 from arrkernel.frontend.state import Live, Place
 from arrkernel.frontend.values import Partial, assemble
 from arrkernel.ir import Atom, Const, Var
+from arrkernel.ir.memory import address_of
 from arrkernel.ir.ops import evaluate
 from arrkernel.ir.values import spell_polynomial
 from arrkernel.library import Range, Scalar
@@ -298,6 +299,15 @@ class Inputs:
             self.converted[sequence] = array
         return self.converted.get(sequence)
 
+    def gap(self, *buffers: library.Buffer) -> Atom | None:
+        """Between two arrays that overlap now. The guards see to it that no others come to."""
+        found = [x for one in buffers for x in self.layouts.inputs if x.tensor.buffer is one]
+        values = [geometry(each.value) for each in found]
+        if len(values) < 2 or not np.may_share_memory(values[0], values[1]):
+            return None
+        code = f"{self.guards.constant(_elements_apart)}({', '.join(x.variable for x in found)})"
+        return self.load(_elements_apart(*values), code, "gap").parts[0]
+
     def guard_distinct(self, written: list[Place]) -> None:
         """Objects that are different now must stay so, if one is assigned where another is used."""
         holders: dict[Any, dict[Live, None]] = {}
@@ -428,6 +438,11 @@ def _borrowed(borrow: Borrow, foreign: Any) -> Any:
 def _long_list_as_array(items: list[Any]) -> np.ndarray | None:
     is_long = len(items) > limits.UNROLLED_TRIPS
     return np.array(items) if is_long and library.NUMBERS.keys() >= {*map(type, items)} else None
+
+
+def _elements_apart(first: Any, second: Any) -> int:
+    distance = address_of(geometry(first)) - address_of(geometry(second))
+    return distance // library.real_dtype(first.dtype).itemsize
 
 
 def _lacks(holder: Any, name: str) -> bool:

@@ -65,6 +65,8 @@ class Specialisation:
     source: str  # Of the entry.
     on_device: bool = False  # Whether an input is a device array.
     differentiated: bool = False  # Whether the program holds a derivative.
+    frugal_length: int | None = None  # If so, the region had better end after so many statements.
+    overwritten: tuple[str, ...] = ()  # The globals that it certainly assigns, and never reads.
 
 
 class Unsupported(CompileError):

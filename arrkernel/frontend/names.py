@@ -65,6 +65,13 @@ def seal(statement: ast.stmt) -> None:
     statement.__dict__.update(usage=_flat_usage(statement), is_sealed=True)
 
 
+def awaits(statement: ast.stmt) -> bool:
+    return any(
+        isinstance(node, ast.Await | ast.AsyncFor | ast.AsyncWith) or getattr(node, "is_async", 0)
+        for node in walk_scope(statement)
+    )
+
+
 def is_sealed(statement: ast.stmt) -> bool:
     return "is_sealed" in statement.__dict__
 

@@ -19,8 +19,10 @@ from arrkernel.frontend.interface import (
     Unsupported,
 )
 from arrkernel.frontend.outputs import Outputs
+from arrkernel.frontend.peaks import Ledger
 from arrkernel.frontend.state import FINISHED, JUMPS, RESULT, Frame, Live
 from arrkernel.frontend.templates import narrow
+from arrkernel.frontend.values import Choice
 from arrkernel.library.device_array import DeviceArray
 
 
@@ -40,8 +42,13 @@ def specialise_region(
         ev.wanted = None if region.wanted is None else region.wanted | {RETURNED}
         for name, value, variable in zip(region.locals, values, variables, strict=True):
             ev.inputs.arguments[frame, name] = value, variable
-        ev.run(region.body)
-        if RETURNED in names:
+        ledger = Ledger(ev)
+        if RETURNED not in names:
+            for statement in region.body:
+                ev.run([statement])
+                ledger.note(statement)
+        else:
+            ev.run(region.body)
             with ev.executing(region.body[-1]):
                 result = lambda: ev.write(RETURNED, ev.state.get((frame, RESULT)))
                 branch(ev, ev.flag(FINISHED), result)
@@ -49,7 +56,19 @@ def specialise_region(
         def new_locals(outputs: Outputs) -> str:
             return f"({''.join(outputs.new_locals.get(old, old) + ', ' for old in variables)})"
 
-        return _finish(ev, region.name, region, new_locals)
+        made = _finish(ev, region.name, region, new_locals)
+        is_wasteful = 0 < ledger.frugal_length < len(region.body)
+        length = ledger.frugal_length if is_wasteful else None
+        return replace(made, frugal_length=length, overwritten=_overwritten(ev, live))
+
+
+def _overwritten(ev: Evaluator, namespace: Live) -> tuple[str, ...]:
+    return tuple(
+        place[1]
+        for place, value in ev.state.assigned.items()
+        if place[0] is namespace and not isinstance(value, Choice)
+        if place not in ev.inputs.originals and place not in ev.unwanted
+    )
 
 
 def specialise_call(

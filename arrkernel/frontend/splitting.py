@@ -231,6 +231,7 @@ class Splitter:
             return changed(part, id=names[part.id]) if is_own else None  # type: ignore[attr-defined]
 
         empty: ast.expr
+        item: list[Any]
         if isinstance(node, ast.DictComp):
             empty, add, add_all = ast.Dict([], []), "__setitem__", "update"
             item = [node.key, node.value]

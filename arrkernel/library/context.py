@@ -23,7 +23,7 @@ class WouldRaise(CompileError):
 
 
 class Context:
-    """The front end subclasses this, and overrides the first five methods."""
+    """The front end subclasses this, and overrides the methods down to `given_array`."""
 
     def __init__(self, b: Builder, wrong_guesses: Collection[str] = ()) -> None:
         self.b = b
@@ -49,6 +49,10 @@ class Context:
 
     def settled(self, condition: Atom) -> bool | None:
         """The truth in this run of a test of the arguments, guarded. None for any other test."""
+        return None
+
+    def gap(self, first: Buffer, second: Buffer) -> Atom | None:
+        """How many elements one starts after the other, if they are parameters that overlap."""
         return None
 
     def given_array(self, array: np.ndarray) -> Tensor:

@@ -141,6 +141,8 @@ def _bins(
     if is_number(bins):
         return _even_bins(ctx, a, bins, bounds, is_weak)
     edges = tensor(ctx, bins)
+    if edges.dtype.kind == "c":
+        raise CompileError("a histogram compiles for real edges")
     if edges.ndim != 1:
         raise WouldRaise("a histogram's edges must be a vector")
     table = lazy(ctx, edges, np.result_type(edges.dtype, lazy(ctx, a).dtype))

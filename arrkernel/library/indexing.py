@@ -36,9 +36,12 @@ from arrkernel.library.lazy import (
 )
 from arrkernel.library.memory import Indices, load, points, store
 from arrkernel.library.numbers import convert, number
+from arrkernel.library.overlaps import assign_array
 from arrkernel.library.positions import position, resolve_slice, wrapped
 from arrkernel.library.real_formulas import floor_divmod
 from arrkernel.library.values import Range, Shape, Tensor, is_number, type_of
+
+_MOST_ROOM_FOR_POSITIONS = 4 * 2**20  # They are eight times as large as their flags, on each axis.
 
 
 @dataclass(frozen=True)
@@ -119,7 +122,8 @@ def nonzero(ctx: Context, a: Any) -> tuple[Tensor, ...]:
         raise WouldRaise("nonzero needs an array with an axis")
     mask = selection.mask_of(ctx, flags)
     along = lambda axis: Lazy(INT64, flags.shape, lambda at: Term(ctx.b, at[axis]), reads=())
-    return tuple(selection.compact(ctx, mask, along(axis)) for axis in range(flags.ndim))
+    room = _MOST_ROOM_FOR_POSITIONS
+    return tuple(selection.compact(ctx, mask, along(axis), room) for axis in range(flags.ndim))
 
 
 def locator(
@@ -194,6 +198,8 @@ def setitem(ctx: Context, a: Tensor, key: Any, value: Any) -> None:
     )
     if found.is_element and source.ndim:
         raise WouldRaise("an element cannot be set to a sequence")
+    if isinstance(value, Tensor):
+        return assign_array(ctx, found.view, value)
     return assign(ctx, found.view, source)
 
 

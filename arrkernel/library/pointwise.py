@@ -40,6 +40,7 @@ from arrkernel.library.lazy import (
 )
 from arrkernel.library.memory import load
 from arrkernel.library.numbers import convert, distribute, element_of, number
+from arrkernel.library.overlaps import assign_array
 from arrkernel.library.selection import elementwise
 from arrkernel.library.statistics import inexact
 from arrkernel.library.ufuncs import CASTINGS, apply, call_ufunc, mask_argument, promoted
@@ -270,7 +271,10 @@ def copyto(ctx: Context, dst: Any, src: Any, casting: Any = "same_kind", where: 
     source = promoted(ctx, dst, src)[1] if type_of(src) in PYTHON_NUMBERS else lazy(ctx, src)
     if not np.can_cast(source.dtype, dst.dtype, one_of(casting, "casting", CASTINGS)):
         raise WouldRaise(f"{source.dtype} cannot be cast to {dst.dtype}")
-    assign(ctx, dst, source, mask_argument(ctx, where))
+    if where is True and isinstance(src, Tensor):
+        assign_array(ctx, dst, src)
+    else:
+        assign(ctx, dst, source, mask_argument(ctx, where))
 
 
 def unravel_index(ctx: Context, indices: Any, shape: Any, order: Any = "C") -> tuple[Any, ...]:

@@ -16,6 +16,7 @@ from arrkernel.library.context import Context
 from arrkernel.library.values import Range
 
 _OUT_OF_BOUNDS = "an index is out of bounds"
+_SLICES_STAY = "the arguments wrap and clamp slices as they did"
 _REACH = 2**61
 _DELIBERATE_WRAP = range(-8, 0)  # As in `x[i - 1]`, where `i` starts from 0.
 
@@ -38,9 +39,15 @@ def _checked(ctx: Context, at: Atom, size: Atom) -> Atom:
 
 
 def _relies_on(ctx: Context, slack: Atom, claim: str) -> bool:
-    """Whether to take it that `slack >= 0`. Where this run's arguments tell, there is no guess."""
-    is_hopeless = ctx.is_fixed(slack) and slack.estimate() < 0
-    return not is_hopeless and ctx.speculate(ctx.b.op("le", 0, slack), claim)
+    """Whether to take it that `slack >= 0`. What the arguments decide is one guess for the whole
+    region, so that new values compile it again at most once."""
+    holds = ctx.b.decided(ctx.b.op("le", 0, slack))
+    if isinstance(holds, Const) or not ctx.is_fixed(slack):
+        return ctx.speculate(holds, claim)
+    if slack.estimate() < 0 or _SLICES_STAY in ctx.wrong_guesses:
+        return False
+    ctx.require(holds, claim, _SLICES_STAY)
+    return True
 
 
 def _from_start(ctx: Context, at: Atom, size: Atom, claim: str | None) -> Atom:

@@ -21,6 +21,7 @@ from arrkernel.library.memory import Indices, allocate, load, points, store
 from arrkernel.library.values import Scalar, Tensor, is_number
 from arrkernel.library.views import narrow, with_axes
 
+_MOST_ROOM = 128 * 2**20
 _DEEPEST_RECIPE = 4
 _COST_OF_A_BRANCH = 30  # In additions, as `ScalarOp.cost` counts.
 
@@ -73,13 +74,17 @@ def _fill_compactly(ctx: Context, result: Tensor, mask: Mask, source: Lazy) -> N
         ctx.remember(result.buffer, "selection", (mask, source), about)
 
 
-def compact(ctx: Context, mask: Mask, source: Lazy) -> Tensor:
-    """`source[mask]`, in a buffer with room for every element."""
+def compact(ctx: Context, mask: Mask, source: Lazy, most_room: int = _MOST_ROOM) -> Tensor:
+    """`source[mask]`. With room for every element it is one pass, and touches only the pages that
+    it fills. If that is over `most_room` bytes, the count comes first and sets the size."""
     rank = mask.flags.ndim
     order = [0, *[axis - rank + 1 for axis in source.order if axis >= rank]]
-    room = allocate(ctx.b, source.dtype, [mask.flags.size, *source.shape[rank:]], order)
-    room.buffer.used = mask.count
-    result = narrow(room, 0, ZERO, mask.count)
+    is_exact = source.size.estimate() * source.dtype.itemsize > most_room
+    rows = mask.count if is_exact else mask.flags.size
+    result = allocate(ctx.b, source.dtype, [rows, *source.shape[rank:]], order)
+    if not is_exact:
+        result.buffer.used = mask.count
+        result = narrow(result, 0, ZERO, mask.count)
     _fill_compactly(ctx, result, mask, source)
     return result
 

@@ -99,7 +99,7 @@ def _gradient_along(ctx: Context, f: Lazy, axis: int, spacing: Any, edge_order: 
     """With NumPy's very roundings."""
     b, size, spacing = ctx.b, f.shape[axis], unwrap(ctx, spacing)
     ctx.require(b.op("lt", edge_order, size), "an axis is too short for a gradient")
-    if lazy(ctx, spacing).dtype.kind == "c":
+    if lazy(ctx, spacing).dtype.kind in "bc":
         raise CompileError("np.gradient compiles for real spacings")
     if is_number(spacing):
         is_even, dtype = Term(b, TRUE), promoted(ctx, f, spacing)[0].dtype
@@ -154,7 +154,7 @@ def gradient(ctx: Context, f: Any, *varargs: Any, axis: Any = None, edge_order: 
 
 
 def _vector(ctx: Context, a: Any) -> Lazy:
-    vector = lazy(ctx, views.at_least(1)(ctx, a))
+    vector = lazy(ctx, a)
     if vector.ndim != 1:
         raise WouldRaise("an array must have one axis")
     ctx.require(ctx.b.op("lt", 0, vector.size), "an array must not be empty")
@@ -198,7 +198,8 @@ def _convolution(ctx: Context, a: Lazy, v: Lazy, mode: Any, leans_right: bool = 
 
 
 def convolve(ctx: Context, a: Any, v: Any, mode: Any = "full") -> Tensor:
-    return _convolution(ctx, _vector(ctx, a), _vector(ctx, v), mode)
+    signal, kernel = (_vector(ctx, views.at_least(1)(ctx, x)) for x in (a, v))
+    return _convolution(ctx, signal, kernel, mode)
 
 
 def correlate(ctx: Context, a: Any, v: Any, mode: Any = "valid") -> Tensor:

@@ -1,24 +1,26 @@
 """Running a cell in a namespace. Nothing here knows Jupyter."""
 
 import ast
+import contextlib
 import functools
 import hashlib
+import inspect
 import io
 import linecache
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
 from arrkernel.frontend.fragments import ANNOTATIONS_FLAG, Temporaries, cell_fragment
 from arrkernel.frontend.interface import UNBOUND
-from arrkernel.frontend.names import usage_of_block
+from arrkernel.frontend.names import awaits, seal, usage_of_block
 from arrkernel.frontend.syntax import assign, at
 from arrkernel.runtime.driver import run_block
-from arrkernel.runtime.frames import Frame
+from arrkernel.runtime.frames import Frame, Signal
 from arrkernel.runtime.options import Options
-from arrkernel.runtime.runs import Run
+from arrkernel.runtime.runs import Run, current
 from arrkernel.runtime.steps import Names, Plan, is_print, seal_deep_statements
 from arrkernel.runtime.tracebacks import hide_our_frames
 
@@ -42,6 +44,8 @@ class CellPlan(Plan):
         binds = usage_of_block(body).binds
         if body and isinstance(last := body[-1], ast.Expr) and not is_print(last):
             body[-1] = at(last, assign(_VALUE, last.value))
+        for statement in filter(awaits, body) if cell.awaits else ():
+            seal(statement)
         self.unwanted: Names = frozenset()
         if cell.outputs is not None:
             if missing := sorted(cell.outputs - binds):
@@ -64,13 +68,14 @@ class Cell:
     source: str
     file: str
     tree: ast.Module
-    flags: int = 0  # Of `from __future__` imports.
+    flags: int = 0  # Of `from __future__` imports, and the one that allows `await`.
     outputs: Names | None = None
 
     def __post_init__(self) -> None:
         """Raises `SyntaxError` for what only a compiler finds, such as a stray `return`."""
         code = compile(self.tree, self.file, "exec", self.flags, dont_inherit=True)
         self.flags |= code.co_flags & ANNOTATIONS_FLAG
+        self.awaits = bool(code.co_flags & inspect.CO_COROUTINE)
 
     @functools.cached_property
     def plan(self) -> CellPlan:
@@ -84,23 +89,51 @@ class Cell:
     ) -> Any:
         """Returns the value of a last expression. `on_finish` is called after an exception too."""
         try:
-            plan, run = self.plan, Run(options, self.file, self.source)
-            if not plan.in_use.acquire(blocking=False):
-                plan = CellPlan(self)
-                plan.in_use.acquire()
-            before = {name: namespace.get(name, UNBOUND) for name in plan.unwanted}
-            try:
-                with run:
-                    run_block(plan.first, Frame(namespace, plan.temporaries), run)
+            with self._running(namespace, options, on_finish) as (plan, frame, run):
+                run_block(plan.first, frame, run)
                 return plan.temporaries.get(_VALUE)
-            finally:
-                plan.temporaries.clear()
-                plan.in_use.release()
-                _restore(namespace, before)
-                on_finish(run)
         except BaseException as error:
-            hide_our_frames(error)
+            hide_our_frames(error, contextlib.__file__)
             raise
+
+    async def run_awaiting(
+        self,
+        namespace: dict[str, Any],
+        options: Options,
+        on_finish: Callable[[Run], None] = lambda run: None,
+    ) -> Any:
+        """Like `run`, for a cell that `awaits`. While it waits, other tasks are no part of it."""
+        try:
+            outer = current.run
+            with self._running(namespace, options, on_finish) as (plan, frame, run):
+                rest = run_block(plan.first, frame, run)
+                while frame.signal is Signal.AWAIT:
+                    frame.signal, current.run = None, outer
+                    await frame.returned
+                    current.run = run
+                    rest = run_block(rest, frame, run)
+                return plan.temporaries.get(_VALUE)
+        except BaseException as error:
+            hide_our_frames(error, contextlib.__file__)
+            raise
+
+    @contextlib.contextmanager
+    def _running(
+        self, namespace: dict[str, Any], options: Options, on_finish: Callable[[Run], None]
+    ) -> Iterator[tuple[CellPlan, Frame, Run]]:
+        plan, run = self.plan, Run(options, self.file, self.source)
+        if not plan.in_use.acquire(blocking=False):
+            plan = CellPlan(self)
+            plan.in_use.acquire()
+        before = {name: namespace.get(name, UNBOUND) for name in plan.unwanted}
+        try:
+            with run:
+                yield plan, Frame(namespace, plan.temporaries), run
+        finally:
+            plan.temporaries.clear()
+            plan.in_use.release()
+            _restore(namespace, before)
+            on_finish(run)
 
 
 def _restore(namespace: dict[str, Any], values: dict[str, Any]) -> None:

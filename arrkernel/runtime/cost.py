@@ -42,15 +42,18 @@ class Worth:
         self, arguments: Sequence[Any], target: str, snapshots: Sequence[int]
     ) -> float:
         """By one compiled call, given the positions of the arguments that it has to copy first."""
+        call = self._call_seconds(target)
+        for position in snapshots:
+            call += _BYTE_COPY_SECONDS * arguments[position].nbytes
+        return _SHARE_SAVED * self.python_seconds(arguments) - call
+
+    def python_seconds(self, arguments: Sequence[Any]) -> float:
         units = 0
         for term, positions in self._terms:
             for position in positions:
                 term *= int(arguments[position])
             units += term
-        call = self._call_seconds(target)
-        for position in snapshots:
-            call += _BYTE_COPY_SECONDS * arguments[position].nbytes
-        return _SHARE_SAVED * units * _UNIT_SECONDS - call
+        return units * _UNIT_SECONDS
 
     def seconds_saved_by_trips(self, trips: int, target: str) -> float:
         """By a call that made so many trips of the program's outer loop, at its typical sizes."""

@@ -12,6 +12,7 @@ from arrkernel.runtime.array_work import is_plainly_bookkeeping
 from arrkernel.runtime.frames import Frame, Signal
 from arrkernel.runtime.loops import Loop
 from arrkernel.runtime.regions import Stretch
+from arrkernel.runtime.releasing import enter_frugally
 from arrkernel.runtime.runs import Run
 from arrkernel.runtime.statements import Branch, Shell, Simple
 from arrkernel.runtime.steps import BOOKKEEPING, Refusal, Step
@@ -31,11 +32,12 @@ class _Outcome(enum.Enum):
     GUESSED_WRONG = enum.auto()
 
 
-def run_block(step: Step | None, frame: Frame, run: Run) -> None:
-    """Run a chain of steps to its end, or until the frame has a signal."""
+def run_block(step: Step | None, frame: Frame, run: Run) -> Step | None:
+    """Run a chain of steps to its end, or until the frame has a signal. Returns what is left."""
     while step is not None and frame.signal is None:
         run.steps += 1
         step = _advance(step, frame, run)
+    return step
 
 
 def _advance(step: Step, frame: Frame, run: Run) -> Step | None:
@@ -119,6 +121,8 @@ def _attempt(step: Step, stretch: Stretch, frame: Frame, run: Run) -> _Outcome:
             from arrkernel.runtime.twins import enter_beside_twin
 
             values = enter_beside_twin(stretch, frame, run)
+        elif len(stretch.variant.overwritten) > 1 and not run.repeating:
+            values = enter_frugally(stretch, frame, run)
         else:
             values = stretch.variant.entry(*frame.entry_arguments(stretch.variables))
     except WrongGuess:

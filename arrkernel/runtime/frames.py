@@ -27,6 +27,7 @@ class Signal(enum.Enum):
     BREAK = enum.auto()
     CONTINUE = enum.auto()
     RETURN = enum.auto()
+    AWAIT = enum.auto()  # A cell's statement is a coroutine, which is in `returned`.
 
 
 class Frame:
@@ -43,7 +44,8 @@ class Frame:
         self.returned: Any = None
 
     def run(self, fragment: CodeType) -> None:
-        exec(fragment, self.namespace)
+        if coroutine := eval(fragment, self.namespace):
+            self.signal, self.returned = Signal.AWAIT, coroutine
 
     def entry_arguments(self, variables: Iterable[str]) -> list[Any]:
         """What a region's entry takes: the globals, and then the values of these locals."""

@@ -14,7 +14,7 @@ from arrkernel.runtime.steps import Step
 from arrkernel.runtime.tracebacks import PACKAGE
 from arrkernel.runtime.trials import FIRST_REVIEW, trial_of
 
-RunBlock = Callable[[Step | None, Frame, Run], None]
+RunBlock = Callable[[Step | None, Frame, Run], object]
 
 DEEPEST_CALL = 16  # Each open call takes several of Python's frames.
 

@@ -51,7 +51,7 @@ class Stretch:
 def find_region(step: Step, frame: Frame, run: Run) -> Stretch | Refusal | None:
     """A region that starts at the step, or why there is none; or None if the step was split."""
     plan = step.plan
-    limit, boundary = plan.horizon, None
+    limit, boundary, is_cut = plan.horizon, None, False
     while True:
         steps = list(itertools.islice(_candidates(step, frame), limit))
         region = _region(steps, frame)
@@ -62,7 +62,11 @@ def find_region(step: Step, frame: Frame, run: Run) -> Stretch | Refusal | None:
             specialise_region, (region, arguments[0], arguments[1:]), step, run, span
         )
         if isinstance(found, Specialisation):
-            if boundary is None and len(steps) == limit:
+            if found.frugal_length:
+                limit, boundary, is_cut = found.frugal_length, None, True
+                plan.horizon = max(_NEAREST_HORIZON, 4 * limit)
+                continue
+            if boundary is None and len(steps) == limit and not is_cut:
                 limit = plan.horizon = limit * 8
                 continue
             last_line = max(each.statement.end_lineno or 0 for each in steps)

@@ -10,7 +10,7 @@ from types import CodeType
 from typing import Any
 
 from arrkernel.errors import Span
-from arrkernel.frontend.names import hidden_name, usage, walk_scope
+from arrkernel.frontend.names import hidden_name, is_sealed, usage, walk_scope
 from arrkernel.frontend.syntax import assign, at, call, changed, load
 from arrkernel.runtime import array_work
 from arrkernel.runtime.frames import Frame, Signal
@@ -71,6 +71,7 @@ class Simple(InPython):
         statement = self.statement
         self.operands = array_work.operands_of(statement)
         value = statement.value if isinstance(statement, ast.Assign | ast.Expr) else None
+        value = None if is_sealed(statement) else value
         self.is_call = isinstance(value, ast.Call)
         self.is_watched = isinstance(value, ast.Call | ast.Subscript)
         if isinstance(value, ast.Call):

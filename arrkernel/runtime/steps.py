@@ -17,6 +17,7 @@ from arrkernel.errors import Span
 from arrkernel.frontend.interface import History
 from arrkernel.frontend.names import (
     DEFINITIONS,
+    awaits,
     is_hidden,
     is_sealed,
     nesting,
@@ -185,6 +186,8 @@ def _does_nothing(statement: ast.stmt) -> bool:
 
 def _fixed_refusal(statement: ast.stmt, is_cell: bool) -> Refusal | None:
     """For statements that run as Python whatever the values."""
+    if is_sealed(statement) and awaits(statement):
+        return Refusal("it awaits; move its array work into a function under ark.jit")
     if is_sealed(statement):
         return Refusal(f"it nests over {DEEPEST_NESTING} blocks or `elif`s; use a table or a loop")
     if reason := _ALWAYS_PYTHON.get(type(statement)):

@@ -118,6 +118,7 @@ class Variant:
         self._is_eager = is_eager
         self.has_loops = self.worth.first_work is not None
         self._effects = ir.effects(specialisation.program)
+        self.overwritten = specialisation.overwritten if self.has_loops else ()
         self._stages: dict[tuple[bool, bool], Optimised] = {}
         self._compiled: dict[tuple[str, bool, bool], pipeline.Compiled | Declined] = {}
         self._unreported_seconds = {"front end": front_end_seconds}

@@ -13,10 +13,12 @@ from arrkernel.runtime.cells import Cell
 _BLANK_LINES = re.compile(r"(?:[^\S\n]*\n)*")
 
 
-def prepared(shell: Any, text: str, outputs: frozenset[str] | None) -> tuple[Cell, bool]:
+def prepared(
+    shell: Any, text: str, outputs: frozenset[str] | None, may_await: bool = False
+) -> tuple[Cell, bool]:
     """The cell, and whether its last expression should go undisplayed."""
     settings = shell.compile.flags, shell.ast_node_interactivity, tuple(shell.ast_transformers)
-    cell, is_silent = _prepared(shell, text, outputs, settings)
+    cell, is_silent = _prepared(shell, text, outputs, may_await, settings)
     if shell.compile.get_code_name(text, cell.source, _prompt_number(shell)) == cell.file:
         shell.compile.cache(cell.source, _prompt_number(shell), text)  # For "Cell In[n]".
     return cell, is_silent
@@ -24,7 +26,11 @@ def prepared(shell: Any, text: str, outputs: frozenset[str] | None) -> tuple[Cel
 
 @functools.lru_cache(maxsize=64)
 def _prepared(
-    shell: Any, text: str, outputs: frozenset[str] | None, settings: tuple[Any, ...]
+    shell: Any,
+    text: str,
+    outputs: frozenset[str] | None,
+    may_await: bool,
+    settings: tuple[Any, ...],
 ) -> tuple[Cell, bool]:
     plain = re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
     blank = _BLANK_LINES.match(plain)[0]  # type: ignore[index]
@@ -35,7 +41,7 @@ def _prepared(
     mode = shell.ast_node_interactivity
     tree.body = _displaying(tree.body, mode)
     is_silent = mode == "none" or shell.displayhook.semicolon_at_end_of_expression(source)
-    flags = shell.compile.flags & ANNOTATIONS_FLAG
+    flags = shell.compile.flags & ANNOTATIONS_FLAG | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT * may_await
     return Cell(source, file, tree, flags, outputs), bool(is_silent)
 
 

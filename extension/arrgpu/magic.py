@@ -5,6 +5,7 @@ import contextlib
 import functools
 import sys
 import unicodedata
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
@@ -75,14 +76,31 @@ class ArrgpuMagics(Magics):
             arguments = _parsed(line)
             if not cell.strip():
                 raise UsageError("%%arrgpu has no code to run: put it on the lines that follow")
-            return (self._define_kernels if arguments.cuda else self._run)(cell, arguments)
-        except UsageError as error:
-            raise error.with_traceback(None) from None
+            if arguments.cuda:
+                return self._define_kernels(cell, arguments)
+            with self._preparing(cell, arguments) as (code, given, is_silent):
+                value = code.run(*given)
+            return None if is_silent else value
         except BaseException as error:
             _shorten(error)
             raise
 
-    def _run(self, text: str, arguments: argparse.Namespace) -> Any:
+    async def run_awaiting(self, line: str, cell: str) -> Any:
+        """The magic, for a cell with a top-level `await`."""
+        try:
+            arguments = _parsed(self.shell.var_expand(line))
+            with self._preparing(cell, arguments, may_await=True) as (code, given, is_silent):
+                value = await code.run_awaiting(*given)
+            return None if is_silent else value
+        except BaseException as error:
+            _shorten(error)
+            raise
+
+    @contextlib.contextmanager
+    def _preparing(
+        self, text: str, arguments: argparse.Namespace, may_await: bool = False
+    ) -> Iterator[tuple["Cell", tuple[Any, ...], bool]]:
+        """The cell, what to run it with, and whether its value goes undisplayed."""
         from arrgpu.cells import prepared
         from arrkernel.runtime.cells import UnboundOutput
         from arrkernel.runtime.options import Options
@@ -96,17 +114,18 @@ class ArrgpuMagics(Magics):
             time=arguments.time,
             retain=not arguments.quiet,
         )
-        cell, is_silent = prepared(self.shell, text, arguments.out)
+        cell, is_silent = prepared(self.shell, text, arguments.out, may_await)
         try:
             if arguments.quiet:
-                value = cell.run(self.shell.user_ns, options)
+                yield cell, (self.shell.user_ns, options), is_silent
             else:
-                value = self._run_with_view(cell, options)
+                with self._viewing(options) as show:
+                    yield cell, (self.shell.user_ns, options, show), is_silent
         except UnboundOutput as error:
             raise UsageError(f"--out: {error}") from None
-        return None if is_silent else value
 
-    def _run_with_view(self, cell: "Cell", options: "Options") -> Any:
+    @contextlib.contextmanager
+    def _viewing(self, options: "Options") -> Iterator[Callable[["Run"], None]]:
         from arrgpu.output import show_report
         from arrgpu.progress import Progress
         from arrkernel.runtime.targets import device_for, resolve_target
@@ -116,7 +135,7 @@ class ArrgpuMagics(Magics):
             waiting.close()
             for notice in run.report.notices:
                 print(notice, file=sys.stderr)
-            show_report(self.shell, run.report, self.launches.replays if self.launches else None)
+            show_report(self.shell, run.report, self.launches.calls if self.launches else None)
 
         with contextlib.ExitStack() as waiting:
             progress = waiting.enter_context(Progress(self.shell, lambda: compiling.is_active))
@@ -124,7 +143,7 @@ class ArrgpuMagics(Magics):
                 waiting.enter_context(
                     progress.following(device_for(resolve_target(options.target)))
                 )
-            return cell.run(self.shell.user_ns, options, show)
+            yield show
 
     def _define_kernels(self, source: str, arguments: argparse.Namespace) -> None:
         from arrgpu.handwritten import Launches, ShownKernel
@@ -169,7 +188,7 @@ def _shorten(error: BaseException) -> None:
     """Show the user's frames alone; and for our own refusals, which name their line, no frames."""
     from arrkernel.runtime.tracebacks import hide_our_frames
 
-    hide_our_frames(error, __file__.removesuffix("magic.py"))
+    hide_our_frames(error, __file__.removesuffix("magic.py"), contextlib.__file__)
     if isinstance(error, TargetError | CompileError) and error.__cause__ is None:
         lines = f"{type(error).__name__}: {error}".splitlines()
         error._render_traceback_ = lines.copy  # type: ignore[union-attr]

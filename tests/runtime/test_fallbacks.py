@@ -304,3 +304,16 @@ def test_temporaries_die_as_early_as_pythons(notebook):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < peaks[0] + 100_000
+
+
+def test_a_sweep_over_a_slices_bounds_compiles_at_most_twice(notebook):
+    notebook.python("x = np.arange(20.0)")
+    programs = set()
+    for start, stop in [(k, (k * 7) % 61 - 30) for k in (*range(3, 30), *range(-30, 3))]:
+        notebook.names.update(start=start, stop=stop)
+        notebook.cell("y = x[start:stop] * 2\nz = x[:stop].sum() + x[start:].sum()")
+        x = notebook["x"]
+        assert notebook["y"].tolist() == (x[start:stop] * 2).tolist()
+        assert notebook["z"] == x[:stop].sum() + x[start:].sum()
+        programs.add(ark.last_run().stages.get("front end"))
+    assert len(programs) <= 2

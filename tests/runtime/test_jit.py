@@ -188,3 +188,10 @@ def test_the_ways_in_for_tests():
     assert ir.interpret(program, *arguments) == pytest.approx((plain(X),))
     assert interpreted(plain)(X) == pytest.approx(plain(X))
     assert ark.last_run().launches[0].target == "interpreter"
+
+
+def test_annotations_are_the_functions_own():
+    def scale(x: np.ndarray, by: float = 2) -> np.ndarray:
+        return x * by
+
+    assert ark.jit(scale).__annotations__ == scale.__annotations__

@@ -258,3 +258,20 @@ def test_loading_the_extension_imports_no_compiler():
         "print(sorted({'numpy', 'llvmlite', 'ipywidgets', 'cuda'} & sys.modules.keys()))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+@pytest.mark.parametrize("options", ["--quiet", ""])
+def test_a_cell_can_await(notebook, options):
+    notebook.python("import asyncio\nx = np.arange(5.0)")
+    code = """
+y = x * 2
+z = await asyncio.sleep(0, y)
+for _ in range(2):
+    await asyncio.sleep(0)
+w = z + y
+await asyncio.sleep(0, w.sum())"""
+    assert notebook.shell.run_cell(f"%%arrgpu --target cpu {options}{code}").result == 40
+    assert len(ark.last_run().launches) == 2
+    failing = "%%arrgpu --quiet\ny = x * 3\nawait asyncio.sleep(0, y[9])\ny = None"
+    assert isinstance(notebook.shell.run_cell(failing).error_in_exec, IndexError)
+    assert notebook["y"][1] == 3
