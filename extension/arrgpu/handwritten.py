@@ -9,6 +9,7 @@ from typing import Any
 
 from arrgpu.output import show_report
 from arrgpu.progress import Progress
+from arrgpu.view.model import Call, Calls
 from arrkernel.lower.executable import Copy, Launch
 from arrkernel.runtime import runs
 from arrkernel.runtime.handwritten import CudaKernel
@@ -23,7 +24,7 @@ class Launches:
     def __init__(self, shell: Any) -> None:
         self.shell = shell
         self.is_cell_running = True  # A widget's callback, say, has no cell to show a view under.
-        self.replays: dict[tuple[str, str], Any] = {}
+        self.calls: Calls = {}
         self._reports: list[Any] = []
         self._unlisted = 0
         self._seconds = 0.0
@@ -42,19 +43,14 @@ class Launches:
 
     def end(self, result: object = None) -> None:
         self._exits.close()
-        reports, replays, unlisted, seconds = (
-            self._reports,
-            self.replays,
-            self._unlisted,
-            self._seconds,
-        )
-        self._reports, self.replays, self._unlisted, self._seconds = [], {}, 0, 0.0
+        reports, calls, unlisted, seconds = self._reports, self.calls, self._unlisted, self._seconds
+        self._reports, self.calls, self._unlisted, self._seconds = [], {}, 0, 0.0
         self.is_cell_running, self._progress = False, None
         if reports:
             made = [report() if callable(report) else report for report in reports]
             events = [event for report in made for event in report.events]
             whole = Report(made[0].target, events=events, unlisted_calls=unlisted, seconds=seconds)
-            show_report(self.shell, whole, replays)
+            show_report(self.shell, whole, calls)
 
     def record(self, device: Any, launch: Callable[[], None]) -> None:
         """A launch outside `%%arrgpu`, which has a report and a progress line of its own."""
@@ -89,10 +85,11 @@ class ShownKernel(CudaKernel):
         if not launches.is_cell_running:
             return launch()
         holds_objects = any(getattr(each, "dtype", None) == "O" for each in arguments)
-        if key not in launches.replays and not holds_objects:  # The launch refuses those.
+        if key not in launches.calls and not holds_objects:  # The launch refuses those.
             shape = {"grid": grid, "block": block, "shared": shared}
             recording = Recording(None, arguments)  # type: ignore[arg-type]
-            launches.replays[key] = partial(self._replay, recording, shape)
+            nbytes = sum(each.nbytes for each in arguments if getattr(each, "ndim", 0))
+            launches.calls[key] = Call(partial(self._replay, recording, shape), nbytes)
         return launch() if runs.current.run else launches.record(self._device(), launch)
 
     def _replay(self, recording: Recording, shape: Any, simulator: Any) -> Sequence[Launch | Copy]:

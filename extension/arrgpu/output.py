@@ -11,7 +11,7 @@ from arrkernel.runtime.report import Report
 
 if TYPE_CHECKING:
     from arrgpu.view.live import LiveView
-    from arrgpu.view.model import CellRun
+    from arrgpu.view.model import Calls, CellRun
 
 MOST_LIVE_VIEWS = 48
 WIDGET = "application/vnd.jupyter.widget-view+json"
@@ -31,14 +31,14 @@ def is_notebook(shell: Any) -> bool:
     return hasattr(shell, "kernel")
 
 
-def show_report(shell: Any, report: Report, replays: Any = None) -> None:
+def show_report(shell: Any, report: Report, calls: "Calls | None" = None) -> None:
     if not is_notebook(shell):
         text = "\n".join(filter(None, [report.summary(), report.timings()]))
         display({"text/plain": text}, raw=True)
         return
     from arrgpu.view.model import CellRun
 
-    _show_view(shell, CellRun(report, shell.user_ns, replays), report.summary())
+    _show_view(shell, CellRun(report, shell.user_ns, calls), report.summary())
 
 
 def show_definitions(shell: Any, source: str, names: list[str], target: str) -> None:

@@ -111,6 +111,7 @@ class Notebook:
         self.page.keyboard.press("Control+Enter")
         expect(prompt).not_to_have_text(before)
         expect(prompt).not_to_contain_text("*")
+        assert cell.locator("[data-mime-type$='stderr']").all_inner_texts() == []
         return cell.locator(".ak.live")
 
 

@@ -40,6 +40,9 @@ def test_jupyterlab(chromium, nvrtc, tmp_path):
         inside = lab.open_tab(notebook.run(2), "Inside a block")
         inside.get_by_role("button", name="Barrier by barrier").click()
         expect(inside).to_contain_text("At barrier 1 of 10")
+        inside.locator(".player button").first.click()
+        expect(inside).not_to_contain_text("At barrier 1 of 10")
+        inside.locator(".player button").first.click()
         inside.get_by_role("slider").press("End")
         expect(inside.locator(".values > span")).to_have_text([str(n) for n in range(1, 33)])
 
@@ -48,6 +51,9 @@ def test_jupyterlab(chromium, nvrtc, tmp_path):
         expect(notebook.cells.nth(3).locator(".ak.saved")).to_be_hidden()
         view.locator(".opener button").press("Enter")
         expect(view.get_by_role("tab")).to_have_text(list(TABS))
+        view.get_by_role("tab", name="Source").press("ArrowRight")
+        page.keyboard.press("Enter")
+        expect(view.locator(".page:visible")).to_contain_text("front end")
         words = ("x.max", "fold max", "Fusion saves", "Occupancy", "The whole cell", "Instr.")
         for title, word in zip(TABS, words):
             expect(lab.open_tab(view, title)).to_contain_text(word)

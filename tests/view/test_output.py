@@ -2,7 +2,6 @@
 
 import gc
 import threading
-import tracemalloc
 import weakref
 
 import ipywidgets
@@ -77,25 +76,14 @@ def test_running_again_leaves_nothing_behind(notebook):
     def run(times):
         for _ in range(times):
             view = notebook.run("%%arrgpu --target cpu\ny = v * 2", cell="a")
-        view.tab("Fusion")
+            view.tab("Fusion")
         gc.collect()
-        ours = tracemalloc.take_snapshot().filter_traces(
-            [
-                tracemalloc.Filter(True, f"*/{part}/*")
-                for part in ("arrgpu", "ipywidgets", "traitlets")
-            ]
-        )
-        nbytes = sum(each.size for each in ours.statistics("filename"))
-        return len(ipywidgets.widgets.widget._instances), view.nbytes, nbytes
+        return len(ipywidgets.widgets.widget._instances), view.nbytes, len(gc.get_objects())
 
-    tracemalloc.start()
-    try:
-        (widgets, saved, memory), later = run(20), run(200)
-    finally:
-        tracemalloc.stop()
+    (widgets, saved, objects), later = run(10), run(100)
     assert later[0] == widgets
     assert later[1] == pytest.approx(saved, abs=100)
-    assert later[2] < memory + 40_000
+    assert later[2] < objects + 100  # Less than one a run.
 
 
 def test_old_views_go_back_to_their_saved_form(notebook, monkeypatch):

@@ -57,6 +57,7 @@ def test_source_marks_each_line(notebook):
     view = notebook.run(f"%%arrgpu --target cpu\n{MIXED}\nz = double(top)")
     lines = view.tab("Source").text.splitlines()
     assert re.match(r"3 K1 ▲ Py .*np.random.random\(\) does not compile", lines[2])
+    assert re.match(r"4 K1 Py ", lines[3])  # Its only compiled work is a fold.
     assert re.match(r"5 .*▲ Py .*np.sort\(\)", lines[4])
     assert re.match(r"6 Py .*printing", lines[5])
     assert all(re.match(r"\d (K\d|Py|▲|–)", line) for line in lines[:7])
@@ -67,12 +68,12 @@ def test_source_marks_each_line(notebook):
 def test_stages_step_through_the_passes(notebook):
     tab = notebook.run(f"%%arrgpu --target cpu\n{SOFTMAX}").tab("Stages")
     assert "5 outer sweeps" in tab.choose("front end").text
-    assert tab.page.count("removed") == 0
+    assert tab.page.count("added") == 0
     assert "→ 1 outer sweep" in tab.choose("fuse").text
+    assert tab.page.count("added") > tab.page.count("removed") == 0
+    assert re.search(r'a GPU would runK1a \w+\d+ extern "C" __global__', tab.text)
+    assert "before fuse" in tab.choose("Before and after").text
     assert tab.page.count("removed") > tab.page.count("added") > 0
-    assert "__global__" in tab.text
-    tab.control("Mark changes").value = False
-    assert tab.page.count("removed") == 0
 
 
 def test_fusion_counts_kernels_and_bytes(notebook, target):
@@ -133,6 +134,13 @@ def test_the_editable_cells_compute_the_same(notebook, code, result):
     np.testing.assert_array_equal(notebook.names[result], before)
 
 
+def test_a_kernel_that_ran_can_be_edited(notebook, device_target):
+    tab = notebook.run(f"%%arrgpu --target {device_target}\n{SOFTMAX}").tab("Kernels")
+    views = [notebook.run(cell) for cell in new_cells(tab)]
+    assert views[1].plain == f"arrgpu: 1 launch on {device_target}"
+    np.testing.assert_allclose(notebook.names["arguments"]["y"], notebook.names["y"], rtol=1e-5)
+
+
 def test_the_simulators_time_is_never_a_speed(notebook):
     view = notebook.run("%%arrgpu --target sim --time\ny = v * 2")
     for text in (view.saved.text, view.tab("Timing").text):
@@ -148,12 +156,13 @@ def test_timing_says_when_copies_dominate(copying, is_said):
     assert ("Copies dominate: 75%" in markup) == is_said
 
 
-def test_timing_again_repeats_no_effect(notebook, monkeypatch, capsys):
+def test_timing_again_repeats_no_effect(notebook, target, monkeypatch, capsys):
     monkeypatch.setattr(sweep, "_MOST_BYTES", 40_000)
     notebook.python("w, log = np.ones(500), []\ndef bump():\n    w[:] += 1")
-    view = notebook.run("%%arrgpu --target cpu\nbump()\nprint(1)\nlog.append(1)\nz = w.sum()")
+    code = "bump()\nprint(1)\nlog.append(1)\nz = w.sum()"
+    view = notebook.run(f"%%arrgpu --target {target}\n{code}")
     report, tab = ark.last_run(), view.tab("Timing")
-    assert "GB/s on this CPU" in tab.text
+    assert target == "sim" or f"GB/s on this {timing.NAMES[target]}" in tab.text
     tab.control("Time beside").click()
     tab.control("Sweep").click()
     assert FAILURE not in tab.text
@@ -161,6 +170,13 @@ def test_timing_again_repeats_no_effect(notebook, monkeypatch, capsys):
     assert tab.page.count("series") == 2
     assert (notebook.names["log"], set(notebook.names["w"])) == ([1], {2})
     assert (capsys.readouterr().out, ark.last_run()) == ("", report)
+
+
+def test_timing_again_compiles_the_users_functions(notebook, target):
+    notebook.python("def loss(w):\n    return (w * w).sum()")
+    tab = notebook.run(f"%%arrgpu --target {target}\ng = ark.grad(loss)(x[0])").tab("Timing")
+    tab.control("Time beside").click()
+    assert "NumPy’s speed" in tab.text
 
 
 def test_timing_again_refuses_to_update_a_modules_array(notebook, monkeypatch):
@@ -181,15 +197,22 @@ def test_the_crossover_is_where_the_curves_last_meet():
     assert timing.crossover(points[1:]) is None
 
 
-def test_counters_stand_beside_the_kernels_own_lines(notebook):
-    tab = notebook.run(f"%%arrgpu --target cpu\n{SOFTMAX}").tab("Inside a block")
+def test_counters_stand_beside_the_kernels_own_lines(notebook, target):
+    code = "c = np.cumsum(x, axis=1)\ntop = c.max()"
+    tab = notebook.run(f"%%arrgpu --target {target}\n{code}").tab("Inside a block")
     assert "Read 1.2 MB" in tab.text
-    assert any("1.2 MB" in line and "&x[" in line for line in tab.text.splitlines()[1:])
+    lines = tab.text.splitlines()
+    assert 'extern "C"' in lines[1]
+    assert any("1.2 MB" in line and "&x[" in line for line in lines[1:])
+    tab.control("Hide arithmetic").value = True
+    assert "&x[" in tab.text and 'extern "C"' not in tab.text
 
 
-def test_a_large_input_that_is_gone_is_explained(notebook):
-    view = notebook.run("%%arrgpu --target cpu\nx = x * 2")
-    assert "no longer exists" in view.tab("Inside a block").text
+def test_a_large_input_that_is_gone_is_made_up(notebook, target):
+    notebook.python("x = x[::-1]")
+    tab = notebook.run(f"%%arrgpu --target {target}\nx = x * 2").tab("Inside a block")
+    assert "no longer exists" in tab.text
+    assert "Read 1.2 MB" in tab.text
 
 
 def test_a_long_loop_is_simulated_only_as_far_as_the_kernel(notebook):
@@ -198,8 +221,8 @@ def test_a_long_loop_is_simulated_only_as_far_as_the_kernel(notebook):
     assert "Barriers" in notebook.run(f"%%arrgpu --target cpu\n{code}").tab("Inside a block").text
 
 
-def test_bank_conflicts_of_a_handwritten_kernel(notebook):
-    defined = notebook.run(KERNELS)
+def test_bank_conflicts_of_a_handwritten_kernel(notebook, device_target):
+    defined = notebook.run(KERNELS.replace("sim", device_target, 1))
     assert (defined.plain, defined.titles) == (
         "arrgpu: defined transpose, scan",
         ("Source", "Kernels"),
@@ -207,22 +230,24 @@ def test_bank_conflicts_of_a_handwritten_kernel(notebook):
     assert "Shared memory 4.1 kB" in defined.tab("Kernels").text
     notebook.python("a = rng.random((32, 32), dtype=np.float32); b = np.empty_like(a)")
     view = notebook.run("transpose(a, b, grid=1, block=(32, 32))")
-    assert view.plain == "arrgpu: 1 launch on sim"
-    assert ark.last_run().launches[0].counters.bank_conflicts == 31 * 32
+    assert view.plain == f"arrgpu: 1 launch on {device_target}"
+    np.testing.assert_array_equal(notebook.names["b"], notebook.names["a"].T)
+    assert re.search(r"Occupancy \d+%", view.tab("Kernels").text)
+    assert ("GB/s on this GPU" in view.tab("Timing").text) == (device_target == "cuda")
     tab = view.tab("Inside a block")
     assert any("▲992" in line and "= tile[" in line for line in tab.text.splitlines())
     assert "31 more turns" in tab.choose("A warp’s addresses").text
 
 
-def test_a_scan_can_be_watched_from_its_own_inputs(notebook):
-    notebook.run(KERNELS)
+def test_a_scan_can_be_watched_from_its_own_inputs(notebook, device_target):
+    notebook.run(KERNELS.replace("sim", device_target, 1))
     tab = notebook.run(SCAN).tab("Inside a block")
     assert "32-byte sectors 16" in tab.choose("A warp’s addresses").text
     tab.choose("Barrier by barrier")
     for step, width in ((1, 1), (3, 2), (5, 4), (11, 32)):
         tab.control("Step").value = step
-        assert tab.text.endswith("".join(str(min(n, width)) for n in range(1, 33)))
-    assert tab.page.count("wrote") == 32
+        assert "[0]" + "".join(str(min(n, width)) for n in range(1, 33)) + "Threads" in tab.text
+    assert "32 of 32 touched memory" in tab.text
     np.testing.assert_array_equal(notebook.names["ones"][::4], np.arange(1, 33))
 
 

@@ -16,6 +16,7 @@ from typing import Any
 from arrgpu.view.markup import Html, join, plural, shorten, tag
 
 _LONGEST_LINE = 400
+_NEVER_WRAPPED = 36  # Characters. The rest of a longer line hangs below its indent.
 _MOST_ROWS = 3000
 _QUOTED = r"\"(?:[^\"\\]|\\.)*\"|'(?:[^'\\]|\\.)*'"
 _CUDA_WORDS = """
@@ -90,20 +91,22 @@ def listing(rows: Sequence[Row], language: str, label: str, most: int = _MOST_RO
     """The keyboard stops once at each run of rows that have the same links."""
     shown, previous, seen = [], None, set[int]()
     for row in rows[:most]:
-        code = highlighted(shorten(row.text.replace("\t", "  "), _LONGEST_LINE), language)
+        text = shorten(row.text.replace("\t", "  "), _LONGEST_LINE)
+        indent = len(text) - len(text.lstrip())
+        hanging = f" style=--indent:{indent}" if indent and len(text) > _NEVER_WRAPPED else ""
+        code = f"<span{hanging}>{highlighted(text, language)}</span>"
         classes = f"r {row.kind}".strip() + link_classes(row.links).replace(".", " ")
         classes += " first" * (not seen.issuperset(row.links))
         seen.update(row.links)
         stop = " tabindex=0" if row.links and row.links != previous else ""
         lead, aside = join(row.lead), join(row.aside)
         shown.append(
-            f"<span class='{classes}'{stop}><i>{row.number} </i>{lead}<span>{code}</span>{aside}"
-            "\n</span>"
+            f"<span class='{classes}'{stop}><i>{row.number} </i>{lead}{code}{aside}\n</span>"
         )
         previous = row.links
     if len(rows) > most:
         shown.append(tag("span.r.gap", f"… and {plural(len(rows) - most, 'more line')}"))
-    return tag("pre.code", tag("span.rows", Html("".join(shown))), aria_label=label, role="group")
+    return tag("pre.code", Html("".join(shown)), aria_label=label, role="group")
 
 
 def linking(*markup: str) -> Html:

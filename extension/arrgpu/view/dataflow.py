@@ -74,6 +74,16 @@ def boxes_of_kernels(
     return reader.boxes
 
 
+def known_sizes(program: ir.Program, region: RegionReport) -> dict[Any, ir.Atom]:
+    """What the integer parameters were in this run."""
+    numbers = region.recording.numbers if region.recording else ()
+    return {
+        param: ir.index(int(number))
+        for param, number in zip(program.params, numbers)
+        if number is not None and param.dtype == ir.INT64
+    }
+
+
 def _useful(statements: Sequence[ir.Stmt]) -> set[Any]:
     """The variables that serve more than a check."""
     inside = [s for top in statements for s in ir.walk(top)]
@@ -92,12 +102,7 @@ def _useful(statements: Sequence[ir.Stmt]) -> set[Any]:
 
 class _Reader:
     def __init__(self, program: ir.Program, region: RegionReport) -> None:
-        numbers = region.recording.numbers if region.recording else ()
-        self.sizes = {
-            param: ir.index(int(number))
-            for param, number in zip(program.params, numbers)
-            if number is not None and param.dtype == ir.INT64
-        }
+        self.sizes = known_sizes(program, region)
         self.boxes: list[Box] = []
         self.box: Box | None = None
         self.sources: dict[Any, Sources] = {}  # Of scalars, and of arrays written in this box.

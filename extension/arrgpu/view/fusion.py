@@ -15,7 +15,6 @@ from arrgpu.view.markup import (
     join,
     note,
     plural,
-    ratio,
     shorten,
     size,
     svg,
@@ -26,7 +25,7 @@ from arrgpu.view.model import CellRun, Kernel, final_program, optimised, planned
 from arrkernel.optimise.decisions import Decision
 from arrkernel.runtime.report import RegionReport
 
-_STEP_WIDTH, _STEP_HEIGHT, _STEP_GAP = 92, 44, 24
+_STEP_WIDTH, _STEP_HEIGHT, _STEP_GAP = 96, 44, 22
 _PADDING, _BOX_GAP, _MARGIN = 14, 18, 8
 _STEP_TOP, _BOX_BOTTOM, _MEMORY_TOP, _ARRAY_TOP, _HEIGHT = 62, 122, 186, 196, 268
 _ARRAY_WIDTH, _ARRAY_HEIGHT, _ARRAY_GAP = 84, 42, 10
@@ -66,15 +65,13 @@ def comparison(run: CellRun, region: RegionReport, fuse: bool) -> Html:
     if fuse == run.report.fused:
         boxes = boxes_that_ran(run, region)
     fused, unfused = (dataflow.traffic(swept[on]) for on in (True, False))
-    saved = size(max(unfused - fused, 0))
+    saved = max(unfused - fused, 0)
+    share = unfused and tag("i", f" ({saved / unfused:.0%})")
     return join(
         figures(
             (f"{noun}, off → on", f"{counts[False]} → {counts[True]}"),
             ("Memory traffic, off → on", f"{size(unfused)} → {size(fused)}"),
-            (
-                "Fusion saves",
-                f"{saved}, or {ratio(unfused / fused)}" if unfused > fused > 0 else saved,
-            ),
+            ("Fusion saves", join(size(saved), share or None)),
         ),
         picture(run, region, boxes, stages[fuse].decisions),
         note(
@@ -89,7 +86,9 @@ def comparison(run: CellRun, region: RegionReport, fuse: bool) -> Html:
 def _refusals(made: Sequence[Decision]) -> list[Decision]:
     """The latest for each cause, unless a later round fused those lines after all."""
     latest = {(each.first, each.second, each.array): each for each in made}
-    return list({(d.second, d.array, d.reason): d for d in latest.values() if not d.fused}.values())
+    causes = {(d.second, d.array, d.reason): d for d in latest.values() if not d.fused}
+    explained = {(second, reason) for second, array, reason in causes if array}
+    return [d for d in causes.values() if d.array or (d.second, d.reason) not in explained]
 
 
 def decisions(run: CellRun, made: Sequence[Decision], most: int = 60) -> Html:
@@ -114,7 +113,8 @@ def picture(
 ) -> Html:
     if not boxes:
         return note("This region has no parallel work.")
-    drawing = _Drawing(run, boxes[:most], region.target == "cpu")
+    whole = run.kernels_of(region)[:1] if region.target == "cpu" else []
+    drawing = _Drawing(run, boxes[:most], region.target == "cpu", *whole)
     refused = {
         each.array: n for n, each in reversed([*enumerate(_refusals(made), 1)]) if each.array
     }
@@ -123,8 +123,19 @@ def picture(
 
 
 class _Drawing:
-    def __init__(self, run: CellRun, boxes: list[Box], on_cpu: bool) -> None:
-        self.run, self.boxes, self.on_cpu = run, boxes, on_cpu
+    """On the CPU, all boxes are parts of one `whole` kernel."""
+
+    def __init__(
+        self, run: CellRun, boxes: list[Box], on_cpu: bool, whole: Kernel | None = None
+    ) -> None:
+        self.run, self.boxes, self.on_cpu, self.whole = run, boxes, on_cpu, whole
+        self.moved = {  # The bytes of each step's box, for each array and direction.
+            (step, memory, is_write): nbytes
+            for box in boxes
+            for step in box.steps
+            for is_write, counts in ((False, box.reads), (True, box.writes))
+            for memory, nbytes in counts.items()
+        }
         self.centre: dict[Step | Memory, float] = {}
         self.frames: list[Html] = []
         left: float = _MARGIN
@@ -142,7 +153,10 @@ class _Drawing:
             self.centre[step] = left + _PADDING + position * pitch + _STEP_WIDTH / 2
         width = len(box.steps) * pitch - _STEP_GAP + 2 * _PADDING
         title = f"{'Pass' if self.on_cpu else 'Kernel'} {number}"
-        if box.owner:
+        if self.whole:
+            title = self.whole.label + f" · pass {number}" * (len(self.boxes) > 1)
+            number = self.whole.number
+        elif box.owner:
             number = box.owner[0].number
             title = " + ".join(kernel.label for kernel in box.owner)
             title += f" {box.owner[0].event.name}" * (len(box.steps) > 1)
@@ -182,7 +196,7 @@ class _Drawing:
 
     def picture(self, refused: dict[str, int]) -> Html:
         arrays = [each for each in self.centre if isinstance(each, Memory)]
-        largest = max((memory.nbytes for memory in arrays), default=0) or 1
+        largest = max(self.moved.values(), default=0) or 1
         band = tag(
             "g.memory",
             tag("rect", x=_MARGIN, y=_MEMORY_TOP, width=self.width - 2 * _MARGIN, height=78, rx=10),
@@ -228,7 +242,7 @@ class _Drawing:
         return tag("g.flow", tag("path", d=line), tag("path", d=head))
 
     def transfer(self, step: Step, memory: Memory, is_write: bool, largest: int) -> Html:
-        """An arrow as thick as the array is large."""
+        """An arrow that is thicker for more bytes."""
         siblings = self.ports[step]
         share = (siblings.index((memory, is_write)) + 1) / (len(siblings) + 1)
         above = self.centre[step] + (share - 0.5) * _STEP_WIDTH
@@ -237,10 +251,10 @@ class _Drawing:
         start, end = (top, bottom - 10) if is_write else (top + 10, bottom)
         line = f"M{above:.0f} {start}C{above:.0f} 160 {below:.0f} 145 {below:.0f} {end}"
         head = f"M{below:.0f} {bottom}l-7 -12h14z" if is_write else f"M{above:.0f} {top}l-7 12h14z"
-        thickness = 1.2 + 4.8 * (memory.nbytes / largest) ** 0.5
-        return tag(
-            "g.flow.traffic", tag("path", d=line, stroke_width=thickness), tag("path", d=head)
-        )
+        nbytes = self.moved.get((step, memory, is_write), 0)
+        shaft = tag("path", d=line, stroke_width=1.2 + 4.8 * (nbytes / largest) ** 0.5)
+        words = f"{'writes' if is_write else 'reads'} {size(nbytes)}"
+        return tag("g.flow.traffic", shaft, tag("path", d=head), tag("title", words))
 
     def step(self, step: Step) -> Html:
         x, line = self.centre[step], self.run.line(step.span)
@@ -251,7 +265,7 @@ class _Drawing:
             f"g.step.{step.kind}{link_classes(self.run.links(step.span))}",
             tag("title", words),
             tag("rect", x=left, y=_STEP_TOP, width=_STEP_WIDTH, height=_STEP_HEIGHT, rx=radius),
-            tag("text", shorten(words, 10), x=x, y=_STEP_TOP + 20),
+            tag("text", shorten(words, 9 if step.kind == "map" else 10), x=x, y=_STEP_TOP + 20),
             tag("text.small", where, x=x, y=_STEP_TOP + 35),
         )
 

@@ -30,37 +30,45 @@ if TYPE_CHECKING:
     from arrkernel.sim import Access, Phase
 
 _COLUMNS = {
-    "instructions": "Instr.",
-    "bytes_read": "Read",
-    "bytes_written": "Written",
-    "sectors": "Sectors",
-    "shared_accesses": "Shared",
-    "bank_conflicts": "Conflicts",
-    "barriers": "Barriers",
-    "divergent_branches": "Diverged",
-    "atomics": "Atomics",
-    "polls": "Polls",
+    "instructions": ("Instr.", "instructions, by each thread"),
+    "bytes_read": ("Read", "from global memory"),
+    "bytes_written": ("Wrote", "to global memory"),
+    "sectors": ("Sectors", "of 32 bytes, which global memory moves whole"),
+    "shared_accesses": ("Shared", "memory accesses, by each warp"),
+    "bank_conflicts": ("Confl.", "extra turns for bank conflicts"),
+    "barriers": ("Sync", "barriers, by each block"),
+    "divergent_branches": ("Div.", "branches at which a warp diverged"),
+    "atomics": ("Atomic", "operations"),
+    "polls": ("Polls", "volatile or acquiring loads"),
 }
+_LINES_BEFORE, _LINES_AFTER = 3, 1  # Shown around a barrier.
 _SECTOR, _WORD, _BANKS = 32, 4, 32
 _LANE_PITCH, _LEFT, _LANES_TOP, _TARGETS_TOP = 26, 64, 6, 112
 _MOST_ELEMENTS = 1024  # Of one shared array.
 
 
-def counters(run: CellRun, kernel: Kernel) -> Html:
+def counters(run: CellRun, kernel: Kernel, is_brief: bool) -> Html:
+    """A brief listing leaves out the lines that only compute."""
     by_line, totals = kernel.event.completion.line_counters, kernel.event.counters
     columns = [name for name in _COLUMNS if getattr(totals, name)]
     most = {name: max(getattr(each, name) for each in by_line.values()) for name in columns}
     rows = cuda_rows(run, kernel)
     counted_lines = sorted(by_line.keys() - {0}) or [1, len(rows)]
     rows = rows[counted_lines[0] - 1 : counted_lines[-1]]
+    if is_brief:
+        events = [name for name in columns if name != "instructions"]
+        busy = {n for n, found in by_line.items() if any(getattr(found, name) for name in events)}
+        rows = [row for row in rows if row.number in busy]
     for row in rows:
         found = by_line.get(row.number, Counters())
         row.lead = [_cell(name, found, most[name]) for name in columns]
-    head = Row("", kind="head", lead=[tag("span.n", _COLUMNS[name]) for name in columns])
+    titles = [tag("span.n", _COLUMNS[name][0]) for name in columns]
+    head = Row("", kind="head", lead=titles)
+    meanings = [[tag("b", _COLUMNS[name][0]), f" {_COLUMNS[name][1]}. "] for name in columns]
     return join(
         counted(totals),
         tag("div.counters", listing([head, *rows], "cuda", "Counters by line")),
-        note("Summed over the whole grid. Shared counts warps’ accesses; Instr. counts threads’."),
+        tag("p.note.legend", "Summed over the grid. ", meanings),
     )
 
 
@@ -78,6 +86,16 @@ def _quoted(launch: Launch, line: int) -> Html:
     lines = lines_of(launch.source)
     text = lines[line - 1].strip() if 0 < line <= len(lines) else ""
     return tag("div.quote", tag("i", f"CUDA line {line} "), tag("code", highlighted(text, "cuda")))
+
+
+def _around(launch: Launch, line: int) -> Html:
+    """Always as many lines, so that what follows stays still while the slider moves."""
+    lines = dict(enumerate(lines_of(launch.source), 1))
+    rows = [
+        Row(lines.get(n, ""), n if n in lines else "", kind="here" * (n == line))
+        for n in range(line - _LINES_BEFORE, line + _LINES_AFTER + 1)
+    ]
+    return tag("div.excerpt", listing(rows, "cuda", f"The block has reached line {line}"))
 
 
 def access_label(launch: Launch, access: "Access") -> str:
@@ -214,9 +232,9 @@ def phase(launch: Launch, position: int) -> Html:
     ]
     return join(
         heading(title, f"block {trace.block}"),
-        not now.is_last and _quoted(launch, now.line),
-        _threads(now, trace.threads),
+        _around(launch, now.line),
         arrays or note("This kernel uses no shared memory."),
+        _threads(now, trace.threads),
         trace.truncated and note("The trace is of limited length, so some of it is left out."),
     )
 
@@ -232,12 +250,21 @@ def _threads(now: "Phase", threads: int) -> Html:
         return ("idle", "·") if now.is_last or thread in live else ("idle", "×")
 
     cells = [tag(f"span.{kind}", sign) for kind, sign in map(state, range(threads))]
-    remark = (
-        f"{len(now.active):,} of {threads:,} touched memory since the last barrier."
-        " W wrote, r only read, · did neither, × has returned"
-    )
+    remark = [
+        f"{len(now.active):,} of {threads:,} touched memory since the last barrier",
+        _key(("wrote", "W", "wrote"), ("read", "r", "only read"), ("idle", "·", "neither")),
+        len(live) < threads and not now.is_last and _key(("idle", "×", "has returned")),
+    ]
     rows = _rows(cells, WARP, lambda start: f"warp {start // WARP}")
     return join(heading("Threads", remark), tag("div.cells.threads", rows, style="--columns:32"))
+
+
+def _key(*entries: tuple[str, str, str]) -> Html:
+    """A sample of each kind of cell, and what it means."""
+    return join(
+        tag("span.key", " ", tag(f"span.sample.{kind}", sign), " ", meaning)
+        for kind, sign, meaning in entries
+    )
 
 
 def _shared(name: str, dtype: str, values: Sequence[Any], before: Any) -> Html:
@@ -256,8 +283,11 @@ def _shared(name: str, dtype: str, values: Sequence[Any], before: Any) -> Html:
         for value, text, is_changed in zip(shown, texts, changes)
     ]
     columns = WARP if max(map(len, texts)) <= 3 and len(shown) >= WARP else WARP // 2
-    part = f"the first {len(shown):,} shown; " * (len(shown) < len(values))
-    remark = f"{dtype}[{len(values):,}]; {part}{sum(changes):,} changed, underlined; · is unwritten"
+    remark = [
+        f"{dtype}[{len(values):,}]",
+        len(shown) < len(values) and f", the first {len(shown):,}",
+        _key(("changed", f"{sum(changes):,}", "changed"), ("idle", "·", "unwritten")),
+    ]
     rows = _rows(cells, columns, lambda start: f"[{start}]")
     return join(
         heading(f"Shared memory: {name}", remark),

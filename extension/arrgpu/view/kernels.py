@@ -31,34 +31,41 @@ def _links(run: CellRun, kernel: Kernel, line: int) -> tuple[int, ...]:
     return run.links(kernel.event.source_spans.get(line))
 
 
-def _header_length(kernel: Kernel, rows: list[Row]) -> int:
-    """How many lines of a generated kernel are the primitives that all kernels share."""
-    if kernel.region is None:
-        return 0
-    start = next((n for n, row in enumerate(rows) if row.text.startswith('extern "C"')), 0)
-    while start and rows[start - 1].text.startswith("//"):
-        start -= 1
-    return start
+def header_length(source: str) -> int:
+    """How many lines of a generated kernel come before it: the primitives that kernels share."""
+    lines = enumerate(lines_of(source))
+    return next((n for n, line in lines if line.startswith('extern "C"')), 0)
+
+
+def hidden_lines(kernel: Kernel) -> int:
+    return header_length(kernel.event.source) if kernel.region else 0
 
 
 def cuda_listing(run: CellRun, kernel: Kernel, most: int = 3000, header: bool = False) -> Html:
     rows = cuda_rows(run, kernel)
-    start = _header_length(kernel, rows)
+    start = hidden_lines(kernel)
     body = listing(rows[start:], "cuda", f"CUDA of {kernel.event.name}", most)
     if not (header and start):
         return body
-    title = tag("summary", f"{plural(start, 'line')} of warp and block primitives come first")
-    return join(tag("details.fold", title, listing(rows[:start], "cuda", "Primitives")), body)
+    title = tag("summary", f"Lines 1–{start}: the warp and block primitives that it calls")
+    return join(body, tag("details.fold", title, listing(rows[:start], "cuda", "Primitives")))
 
 
-def located_at_calls(ptx: str) -> str:
-    """PTX in which inlined code belongs to the kernel's own line that calls it."""
+def located_at_calls(ptx: str, header: int) -> str:
+    """PTX in which inlined code belongs to the kernel's own line that calls it.
+
+    Where the compiler has lost the caller of a line of the `header`, the latest one stands in.
+    """
     outermost: dict[str, str] = {}
+    latest = ""
 
     def relocate(location: re.Match[str]) -> str:
+        nonlocal latest
         here, caller = location.groups()
-        outermost[here] = outermost.get(caller, caller) if caller else here
-        return f".loc {outermost[here]}"
+        outermost[here] = found = outermost.get(caller, caller) if caller else here
+        if not 0 < int(found.split()[1]) <= header:
+            latest = found
+        return f".loc {latest or found}"
 
     return _LOCATION.sub(relocate, ptx)
 
@@ -69,7 +76,7 @@ def ptx_listing(run: CellRun, kernel: Kernel) -> Html:
 
     ptx = nvrtc.compile_ptx(kernel.event.source, _limits(kernel).architecture)
     rows, line, numbered = [], 0, 0
-    for text in lines_of(located_at_calls(ptx).partition("\t.section")[0]):
+    for text in lines_of(located_at_calls(ptx, hidden_lines(kernel)).partition("\t.section")[0]):
         if location := _LOCATION.search(text):
             line = int(location[1].split()[1])
         elif text.strip() and not text.lstrip().startswith(("//", ".file")):
@@ -116,10 +123,11 @@ def description(kernel: Kernel) -> Html:
     launch = kernel.event
     name, colon, why = launch.version.partition(": ") if kernel.is_cuda else ("", "", "")
     version = join(tag("b", name.capitalize()), ": ", why) if colon else launch.version
-    unused = kernel.letter and tag("span.soft", " · what a GPU would run; the CPU did the work")
-    return join(
-        tag("div.title", kernel.badge, " ", tag("code", launch.name), unused), note(version)
-    )
+    remark = kernel.letter and "what a GPU would run; the CPU did the work"
+    if kernel.region is None:
+        remark, version = version, ""
+    title = [kernel.badge, " ", tag("code", launch.name), remark and tag("i", " · ", remark)]
+    return join(tag("div.title", title), version and note(version))
 
 
 def geometry(launch: Launch) -> list[tuple[str, str] | None]:

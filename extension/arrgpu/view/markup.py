@@ -52,7 +52,7 @@ def svg(width: float, height: float, description: str, *children: Any) -> Html:
         "svg",
         *children,
         viewBox=f"0 0 {width:.0f} {height:.0f}",
-        style=f"max-width:{width / 14:.1f}em;min-width:{width / 19:.1f}em",
+        style=f"max-width:{width / 12:.1f}em;min-width:{width / 20:.1f}em",
         role="img",
         aria_label=description,
     )

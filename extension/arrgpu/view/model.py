@@ -17,8 +17,16 @@ from arrkernel.runtime.report import RegionReport, Report
 _MOST_SEGMENTS = 48
 _MOST_INLINED_LINES = 200
 
-Replay = Callable[[Any], Sequence[Launch | Copy]]
-"""Calls a hand-written kernel again, on copies and on the given simulator."""
+
+@dataclass(frozen=True)
+class Call:
+    """A hand-written kernel's first launch in a cell."""
+
+    replay: Callable[[Any], Sequence[Launch | Copy]]  # On copies, and on the given simulator.
+    nbytes: int  # Of its arrays.
+
+
+Calls = dict[tuple[str, str], Call]  # By the kernel's name and source.
 
 
 @dataclass(eq=False)
@@ -47,7 +55,7 @@ class Kernel(Activity):
     number: int = 0
     letter: str = ""
     region: RegionReport | None = None  # None if it is hand-written.
-    replay: Replay | None = None
+    call: Call | None = None
 
     @property
     def label(self) -> str:
@@ -67,13 +75,10 @@ class Kernel(Activity):
 
 
 class CellRun:
-    """`namespace` is the notebook's. `replays` has the hand-written kernels, by name and source."""
+    """`namespace` is the notebook's."""
 
     def __init__(
-        self,
-        report: Report,
-        namespace: dict[str, Any],
-        replays: dict[tuple[str, str], Replay] | None = None,
+        self, report: Report, namespace: dict[str, Any], calls: Calls | None = None
     ) -> None:
         self.namespace = namespace
         self.lines = lines_of(report.source) if report.source else []
@@ -84,9 +89,9 @@ class CellRun:
         self.inlined: dict[tuple[str, int], tuple[int, str]] = {}  # The link and text of each.
         self._previews: dict[Kernel, list[Kernel]] = {}
         self._lock = threading.Lock()
-        self._gather(report, replays or {})
+        self._gather(report, calls or {})
 
-    def _gather(self, report: Report, replays: dict[tuple[str, str], Replay]) -> None:
+    def _gather(self, report: Report, calls: Calls) -> None:
         owners = {
             id(event): kept
             for region, kept in zip(report.regions, self.regions)
@@ -104,7 +109,7 @@ class CellRun:
                     found[key] = Activity(event)
                 else:
                     found[key] = kernel = Kernel(event, number=len(self.kernels) + 1)
-                    kernel.region, kernel.replay = owners.get(id(event)), replays.get(key[:2])
+                    kernel.region, kernel.call = owners.get(id(event)), calls.get(key[:2])
                     self.kernels.append(kernel)
             found[key].add(clock, event.seconds)
             clock += event.seconds
@@ -204,5 +209,6 @@ def _letter(place: int) -> str:
 
 @lru_cache(maxsize=128)
 def _spans_in(statements: tuple[ir.Stmt, ...]) -> tuple[Span, ...]:
-    spans = {id(s.span): s.span for top in statements for s in ir.walk(top) if s.span}
-    return tuple(spans.values())
+    inside = (s for top in statements for s in ir.walk(top))
+    parts = (part for s in inside for part in (s, *getattr(s, "folds", ())))
+    return tuple({id(part.span): part.span for part in parts if part.span}.values())

@@ -127,8 +127,7 @@ def _fusion(run: CellRun, rows: int) -> Html:
 
 def _stages(run: CellRun, rows: int) -> Html:
     def build(region: RegionReport) -> Html:
-        last = next(reversed(region.programs))
-        panes = [stages.ir_pane(run, region, last, changes=False, most=rows)]
+        panes = [stages.final_pane(run, region, rows)]
         if cuda := [kernel for kernel in run.kernels_of(region) if kernel.is_cuda][:2]:
             panes.append(stages.cuda_pane(run, cuda, rows // len(cuda)))
         return stages.side_by_side(*panes)

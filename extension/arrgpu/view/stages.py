@@ -2,12 +2,13 @@
 
 import difflib
 import re
+from collections import Counter
 from collections.abc import Sequence
 
 from arrgpu.view.code import Row, listing
 from arrgpu.view.kernels import cuda_listing
 from arrgpu.view.markup import Html, heading, join, note, plural, tag
-from arrgpu.view.model import CellRun, Kernel
+from arrgpu.view.model import CellRun, Kernel, final_program
 from arrkernel import ir
 from arrkernel.runtime.report import RegionReport
 
@@ -28,6 +29,7 @@ _PURPOSES = {
     "distribute": "Splits a row kernel again where the rows are few and huge, or are columns.",
     "interchange": "Moves a loop of element-wise steps inside its sweep.",
     "carry recurrences": "Keeps the previous element in a register.",
+    "split borders": "Treats the edges of a roll or a pad apart, so the interior is contiguous.",
     "flatten": "Merges perfect nests and contiguous axes.",
     "hoist": "Moves what does not change out of loops and sweeps.",
 }
@@ -60,36 +62,49 @@ def _previous(region: RegionReport, stage: str) -> ir.Program | None:
     return region.programs[names[position - 1]] if position else None
 
 
-def ir_pane(
-    run: CellRun, region: RegionReport, stage: str, changes: bool, most: int = 3000
-) -> Html:
-    rows = _rows(run, region.programs[stage])
-    before, remark = _previous(region, stage), f"after {stage}"
-    if changes and before and len(rows) <= _LONGEST_COMPARED:
-        rows = _compared(_rows(run, before), rows)
-        added, removed = (sum(row.kind == kind for row in rows) for kind in ("added", "removed"))
-        remark += f": +{added} −{removed}"
-    return tag("div.pane", heading("IR", remark), listing(rows, "ir", f"IR after {stage}", most))
+def ir_pane(run: CellRun, region: RegionReport, stage: str) -> Html:
+    """The program after a pass, in which the lines that the pass made are marked."""
+    return _pane(_compared(run, region, stage)[1], f"after {stage}")
+
+
+def earlier_pane(run: CellRun, region: RegionReport, stage: str) -> Html:
+    """The program that a pass was given, in which the lines that it removed are marked."""
+    if rows := _compared(run, region, stage)[0]:
+        return _pane(rows, f"before {stage}")
+    return tag("div.pane", heading("IR", "before"), note("None: this is the first stage."))
+
+
+def final_pane(run: CellRun, region: RegionReport, most: int) -> Html:
+    return _pane(_rows(run, final_program(region)), "after the last pass", most)
+
+
+def _pane(rows: list[Row], when: str, most: int = 3000) -> Html:
+    changes = Counter(row.kind for row in rows if row.kind)
+    remarks = [f" · {plural(n, 'line')} {kind}" for kind, n in changes.items()]
+    return tag("div.pane", heading("IR", [when, remarks]), listing(rows, "ir", f"IR {when}", most))
 
 
 def _rows(run: CellRun, program: ir.Program) -> list[Row]:
     return [Row(line.text, "", run.links(line.span)) for line in ir.listing(program)]
 
 
-def _compared(before: list[Row], after: list[Row]) -> list[Row]:
-    """Both listings as one. A temporary's new number, or a new indent, is no change."""
+def _compared(run: CellRun, region: RegionReport, stage: str) -> tuple[list[Row], list[Row]]:
+    """The rows before and after a pass. A temporary's new number, or a new indent, is no change."""
+    given = _previous(region, stage)
+    before, after = _rows(run, given) if given else [], _rows(run, region.programs[stage])
+    if not before or max(len(before), len(after)) > _LONGEST_COMPARED:
+        return before, after
     old, new = (
         [re.sub(r"_\d+\b", "", row.text.strip()) for row in rows] for rows in (before, after)
     )
     matcher = difflib.SequenceMatcher(None, old, new, autojunk=len(after) > 400)
-    merged = []
     for verb, old_start, old_end, start, end in matcher.get_opcodes():
-        if verb == "equal":
-            merged += after[start:end]
-        else:
-            merged += [Row(r.text, "−", r.links, "removed") for r in before[old_start:old_end]]
-            merged += [Row(r.text, "+", r.links, "added") for r in after[start:end]]
-    return merged
+        if verb != "equal":
+            for row in before[old_start:old_end]:
+                row.number, row.kind = "−", "removed"
+            for row in after[start:end]:
+                row.number, row.kind = "+", "added"
+    return before, after
 
 
 def cuda_pane(run: CellRun, kernels: Sequence[Kernel], most: int = 3000) -> Html:

@@ -47,7 +47,12 @@ def _time(run: CellRun) -> Html:
         seconds = max(report.seconds - report.compile_seconds, 0.0)
     if run.is_simulated:
         return tag("span.soft", f"{duration(seconds)} to simulate (not GPU time)")
-    return join(tag("b", duration(seconds)), timed and " in compiled code")
+    if timed:
+        return join(tag("b", duration(seconds)), " in compiled code")
+    inside = sum(kernel.seconds for kernel in run.kernels) * (not report.unlisted_calls)
+    is_telling = 0 < inside < 0.8 * seconds
+    share = is_telling and tag("span.soft", f" ({duration(inside)} in kernels)")
+    return join(tag("b", duration(seconds)), share)
 
 
 def _speedup(run: CellRun) -> Html | None:

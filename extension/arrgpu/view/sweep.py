@@ -11,7 +11,7 @@ import pickle
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -56,6 +56,7 @@ class Experiment:
         self._source = "\n".join(map(ast.unparse, statements))
         reads = usage_of_block(statements).reads & run.namespace.keys()
         arrays: dict[int, Any] = {}
+        codes: dict[int, CodeType] = {}  # Pickled code forgets its file, and so its source.
         packages: set[str] = set()
 
         class Pickler(cloudpickle.Pickler):
@@ -63,6 +64,9 @@ class Experiment:
                 if isinstance(value, ModuleType | FunctionType | type):
                     home = value.__name__ if isinstance(value, ModuleType) else value.__module__
                     packages.add(str(home).partition(".")[0])
+                if isinstance(value, CodeType):
+                    codes[id(value)] = value
+                    return id(value)
                 if type(value) not in (np.ndarray, DeviceArray) or value.dtype.hasobject:
                     return None
                 arrays[id(value)] = value
@@ -70,7 +74,7 @@ class Experiment:
 
         pickled = io.BytesIO()
         Pickler(pickled).dump({name: run.namespace[name] for name in reads})
-        self._pickled, self._arrays = pickled.getvalue(), arrays
+        self._pickled, self._arrays, self._codes = pickled.getvalue(), arrays, codes
         _refuse_hidden_writes(run, packages)
         largest = max(arrays.values(), key=lambda array: array.size, default=np.empty(0))
         self._shape = largest.shape or (0,)
@@ -110,7 +114,7 @@ class Experiment:
     def _variables(self, length: int) -> dict[str, Any]:
         from arrkernel.runtime.targets import to_device
 
-        own, copies = self._shape[0], {}
+        own, copies = self._shape[0], dict[int, Any](self._codes)
         for key, original in self._arrays.items():
             array = np.array(original)
             for axis in (axis for axis, n in enumerate(array.shape) if n == own != length):

@@ -1,5 +1,6 @@
 """Each tab's controls, and what they draw."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,13 +8,18 @@ import ipywidgets
 
 from arrgpu.view import editable, fusion, inside, kernels, stages, sweep, timing
 from arrgpu.view.controls import Controls, fill, on_change
-from arrgpu.view.markup import Html, heading, join, note, progress, tag
+from arrgpu.view.markup import Html, heading, join, note, progress, tag, warning
 from arrgpu.view.model import CellRun, Kernel, place
 from arrgpu.view.source import source_listing, source_tab
 from arrkernel.runtime.report import RegionReport
 
 Tab = Callable[[CellRun, Controls], Any]
+_STEP_MILLISECONDS = 1200
 _SIMULATED_AT_ONCE = 2**19  # Threads. A larger grid waits for a click.
+_MADE_UP = (
+    "A large input no longer exists, so made-up arrays stand in for the inputs. The values here,"
+    " and any address or branch that depends on them, are not those of your run."
+)
 
 
 def tabs_of(run: CellRun) -> dict[str, Tab]:
@@ -56,7 +62,8 @@ def _stages(run: CellRun, ui: Controls) -> Any:
     menu = _region_menu(run, ui)
     stage = ui.switch(["front end"])
     stage.add_class("steps")
-    changes = ui.make(ipywidgets.Checkbox, description="Mark changes", indent=False, value=True)
+    beside = ui.switch(["IR and CUDA", "Before and after"])
+    beside.add_class("right")
 
     def offer_stages() -> None:
         names = list(run.regions[menu.value].programs)
@@ -65,22 +72,25 @@ def _stages(run: CellRun, ui: Controls) -> Any:
 
     def chosen() -> tuple[RegionReport, str]:
         region = run.regions[menu.value]
-        return region, stage.value if stage.value in region.programs else next(
-            iter(region.programs)
-        )
+        is_offered = stage.value in region.programs
+        return region, stage.value if is_offered else next(iter(region.programs))
 
     def draw_cuda() -> Html:
         return stages.cuda_pane(run, run.cuda_kernels(run.kernels_of(chosen()[0])))
 
     offer_stages()
     on_change(offer_stages, menu)
-    panes = ui.column(
-        ui.drawn(lambda: stages.ir_pane(run, *chosen(), changes.value), menu, stage, changes),
-        ui.drawn(draw_cuda, menu),
-        kind="panes",
-    )
+    earlier = ui.drawn(lambda: stages.earlier_pane(run, *chosen()), menu, stage)
+    current = ui.drawn(lambda: stages.ir_pane(run, *chosen()), menu, stage)
+    cuda = ui.drawn(draw_cuda, menu)
+    panes = ui.column(current, cuda, kind="panes")
+
+    def arrange() -> None:
+        panes.children = (earlier, current) if beside.index else (current, cuda)
+
+    on_change(arrange, beside)
     return ui.column(
-        ui.row(menu, stage, changes),
+        ui.row(menu, stage, beside),
         ui.drawn(lambda: stages.purpose(*chosen()), menu, stage),
         ui.drawn(lambda: tag("div.short", source_listing(run, reasons=False))),
         panes,
@@ -169,6 +179,11 @@ def _inside(run: CellRun, ui: Controls) -> Any:
     return _Simulation(run, ui, listed).widget
 
 
+def _weight(kernel: Kernel) -> int:
+    """A guess at which kernel does the cell's real work."""
+    return math.prod(kernels.totals(kernel.event)) * len(kernel.event.source)
+
+
 class _Simulation:
     """The controls of "Inside a block". `kernel` is the traced launch, once there is one."""
 
@@ -176,21 +191,26 @@ class _Simulation:
         self.run, self.ui, self.listed = run, ui, listed
         self.kernel: Kernel | None = None
         self.menu = ui.menu("Kernel", [kernel.title for kernel in listed])
+        self.menu.index = max(range(len(listed)), key=lambda position: _weight(listed[position]))
+        self.brief = ui.make(ipywidgets.Checkbox, description="Hide arithmetic", indent=False)
         self.block = ui.make(ipywidgets.BoundedIntText, description="Block")
         self.warp = ui.make(ipywidgets.BoundedIntText, description="Warp")
         self.start = ui.button("Simulate", self.simulate)
         self.part = ui.switch(["Counters", "A warp’s addresses", "Barrier by barrier"])
         self.access = ui.menu("Access", [])
         self.slider = ui.make(ipywidgets.IntSlider, "stepper", description="Step", min=1, max=1)
-        self.page = ui.html()
+        self.player = ui.make(ipywidgets.Play, "player", min=1, max=1, interval=_STEP_MILLISECONDS)
+        ipywidgets.link((self.slider, "value"), (self.player, "value"))
+        self.notice, self.page = ui.html(), ui.html()
         self.widget = ui.column(
-            ui.row(self.part, self.menu, self.block, self.warp, self.start),
-            ui.row(self.access, self.slider),
+            ui.row(self.part, self.menu, self.block, self.warp, self.brief, self.start),
+            ui.row(self.access, self.player, self.slider),
+            self.notice,
             self.page,
         )
         self.choose()
         on_change(self.choose, self.menu, self.block, self.warp)
-        on_change(self.draw, self.part, self.access, self.slider)
+        on_change(self.draw, self.part, self.access, self.slider, self.brief)
 
     def choose(self) -> None:
         blocks, threads = kernels.totals(self.listed[self.menu.value].event)
@@ -217,22 +237,27 @@ class _Simulation:
 
         def trace() -> Html:
             chosen = self.listed[self.menu.value]
-            launch = traced(self.run, chosen, self.block.value, self.warp.value, report)
+            launch, is_made_up = traced(self.run, chosen, self.block.value, self.warp.value, report)
+            self.notice.value = warning(_MADE_UP) if is_made_up else ""
             found = launch.completion.trace
             labels = [inside.access_label(launch, access) for access in found.accesses]
             self.ui.offer(self.access, labels, inside.costliest(found.accesses) if labels else 0)
-            self.slider.max = max(len(found.phases), 1)
+            self.slider.max = self.player.max = max(len(found.phases), 1)
             self.kernel = inside.with_launch(chosen, launch)
             return join()
 
-        self.kernel = None
+        self.kernel, self.notice.value = None, ""
         fill(self.page, trace, "Compiling for the simulator…")
         self.draw()
 
     def draw(self) -> None:
         kernel, part = self.kernel, self.part.index
         self.ui.show(self.access, bool(kernel and part == 1 and self.access.options))
-        self.ui.show(self.slider, bool(kernel and part == 2 and self.slider.max > 1))
+        for control in (self.player, self.slider):
+            self.ui.show(control, bool(kernel and part == 2 and self.slider.max > 1))
+        self.ui.show(self.brief, part == 0)
+        self.ui.show(self.warp, part == 1)
+        self.ui.show(self.block, part > 0 and self.block.max > 0)
         if kernel:
             fill(self.page, lambda: self.markup(kernel))
 
@@ -240,7 +265,7 @@ class _Simulation:
         launch = kernel.event
         trace = launch.completion.trace
         if self.part.index == 0:
-            return inside.counters(self.run, kernel)
+            return inside.counters(self.run, kernel, self.brief.value)
         if self.part.index == 2:
             return inside.phase(launch, self.slider.value - 1)
         if not trace.accesses:

@@ -47,7 +47,8 @@ def timeline(run: CellRun, most: int = 40) -> Html:
     for label, kind, seconds in spans:
         rows.append(_bar(label, kind, [(clock, clock + seconds)], whole, seconds))
         clock += seconds
-    parts = [_caveat(run), heading("The whole cell", duration(whole)), tag("div.gantt", rows)]
+    title = "All launches" if run.is_handwritten else "The whole cell"
+    parts = [_caveat(run), heading(title, duration(whole)), tag("div.gantt", rows)]
     if len(run.activities) > 1:
         longest = set(sorted(run.activities, key=lambda each: -each.seconds)[:most])
         rows = [_activity(each, working) for each in run.activities if each in longest]
@@ -82,7 +83,8 @@ def _activity(activity: Activity, whole: float) -> Html:
         label, kind = join(activity.badge, " ", event.name, repeats), hue(activity.number)
     else:
         way = "↑ Copy in" if event.to_device else "↓ Copy out"
-        label = join(way, " ", tag("code", event.name), f" {size(event.nbytes)}{repeats}")
+        amount = tag("span.soft.whole", size(event.nbytes), repeats)
+        label = join(way, " ", tag("code", event.name.partition(" of ")[0]), " ", amount)
         kind = "copy"
     return _bar(label, kind, activity.segments, whole, activity.seconds)
 
@@ -120,8 +122,11 @@ def throughput(run: CellRun) -> Html:
         heading("Memory speed", f"a plain copy was measured at {measured}"),
         table(["Kernel", "Traffic", "Time", "GB/s", "Of the copy’s speed"], rows, "numbers"),
         note(
-            "Traffic is worked out from the arrays’ sizes. A small share means that arithmetic,"
-            " start-up or fresh memory sets the pace; over 100% means that the data was in cache."
+            "Traffic is worked out from the arrays’ sizes",
+            any(kernel.call for kernel in run.kernels)
+            and ", as if a hand-written kernel moved each of its arrays once",
+            ". A small share means that arithmetic, start-up or fresh memory sets the pace; over"
+            " 100% means that the data was in cache.",
         ),
     )
 
@@ -135,6 +140,7 @@ def _traffic(run: CellRun) -> list[tuple[Kernel, int]]:
             found += [(box.owner[0], box.nbytes * box.owner[0].count) for box in alone]
         else:
             found += [(kernel, dataflow.traffic(boxes) * kernel.count) for kernel in kernels]
+    found += [(kernel, kernel.call.nbytes * kernel.count) for kernel in run.kernels if kernel.call]
     return [(kernel, nbytes) for kernel, nbytes in found if nbytes and kernel.seconds]
 
 
