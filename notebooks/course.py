@@ -47,6 +47,10 @@ class Checks:
     def __init__(self) -> None:
         self.findings: list[tuple[bool, str]] = []
 
+    @property
+    def all_hold(self) -> bool:
+        return all(holds for holds, _ in self.findings)
+
     def that(self, claim: str, holds: object) -> None:
         self.findings.append((bool(holds), claim))
 
@@ -61,7 +65,8 @@ class Checks:
             return self.that("the result is right", True)
         first = tuple(wrong[0].tolist())
         place = f"element {list(first)}" if first else "the result"
-        self.that(f"{place} is {got[first]:.4g}, and should be {expected[first]:.4g}", False)
+        form = ".4g" if expected.dtype.kind == "f" else ""
+        self.that(f"{place} is {got[first]:{form}}, and should be {expected[first]:{form}}", False)
 
     def at_most(self, what: str, value: float, limit: float) -> None:
         self.that(f"{what}: {value:,} (at most {limit:,})", value <= limit)
@@ -77,8 +82,7 @@ def exercise(number: str) -> Iterator[Checks]:
         checks.that(str(fault), False)
     except Exception as error:
         checks.that(f"{type(error).__name__}: {error}", False)
-    is_solved = all(holds for holds, _ in checks.findings)
-    print(f"Exercise {number}: {'solved' if is_solved else 'not solved yet'}")
+    print(f"Exercise {number}: {'solved' if checks.all_hold else 'not solved yet'}")
     for holds, text in checks.findings:
         print(" ", "✓" if holds else "✗", text.replace("\n", "\n    "))
 
@@ -108,6 +112,14 @@ def passes(array: np.ndarray) -> int:
     return round((counters.bytes_read + counters.bytes_written) / array.nbytes)
 
 
+def global_atomics(trace: BlockTrace) -> int:
+    """The latest launch's atomics on global memory, from the lines where the trace saw any."""
+    atomics = [access for access in trace.accesses if access.kind == "atomic"]
+    lines = {access.line for access in atomics if access.space == "global"}
+    by_line = ark.last_run().launches[-1].completion.line_counters
+    return sum(by_line[line].atomics for line in lines)
+
+
 def watch(kernel: Callable[..., None], *arguments: Any, grid: Any, block: Any) -> BlockTrace:
     """Launch a hand-written kernel, and record its first block and first warp."""
     with device_for("sim").observing(watch=Watch()):
@@ -115,8 +127,9 @@ def watch(kernel: Callable[..., None], *arguments: Any, grid: Any, block: Any) -
     return ark.last_run().launches[-1].completion.trace
 
 
-def seconds(call: Callable[[], object], repeats: int = 5) -> float:
+def seconds(function: Callable[..., object], *arguments: Any, repeats: int = 5) -> float:
     """The best of a few calls, after one to compile and to warm the caches."""
+    call = lambda: function(*arguments)
     call()
     return min(timeit.repeat(call, number=1, repeat=repeats))
 
@@ -162,9 +175,10 @@ def boxes(
 def arrow(
     ax: Axes, start: tuple[float, float], end: tuple[float, float], colour: str = GREY
 ) -> None:
-    """From the bottom of one box to the top of a lower one. Each is (column, row)."""
+    """From the edge of one box to that of a box in another row. Each is (column, row)."""
+    edge = 0.36 if end[1] > start[1] else -0.36
     style = {"arrowstyle": "-|>", "color": colour, "lw": 0.9, "shrinkA": 0, "shrinkB": 0}
-    ax.annotate("", (end[0], end[1] - 0.36), (start[0], start[1] + 0.36), arrowprops=style)
+    ax.annotate("", (end[0], end[1] - edge), (start[0], start[1] + edge), arrowprops=style)
 
 
 def draw_block(trace: BlockTrace, name: str, step: int, reach: Callable[[int], int]) -> Axes:
@@ -173,9 +187,9 @@ def draw_block(trace: BlockTrace, name: str, step: int, reach: Callable[[int], i
     Thread `t` is taken to write slot `t`, from that slot and the one `reach(step)` to its right.
     """
     phases = [phase for phase in trace.phases if phase.writers and not phase.is_last]
-    ax = diagram(trace.threads, 1.6 * len(phases) - 0.6, f"Shared array `{name}`, after each step")
+    ax = diagram(trace.threads, 1.6 * len(phases) - 0.6, f"The shared array “{name}”, step by step")
     for number, phase in enumerate(phases[: step + 1]):
-        values, row = phase.shared[name], 1.6 * number
+        values, row = phase.shared[name][: trace.threads], 1.6 * number
         written = [number > 0 and slot in phase.writers for slot in range(len(values))]
         boxes(ax, row, values, f"step {number}" if number else "loaded", marked=written)
         for slot in np.flatnonzero(written):
@@ -192,7 +206,7 @@ def draw_access(access: Access) -> None:
         title = f"{access.sectors} sectors of 32 bytes are moved, for 128 bytes that are wanted"
     else:
         height = max(np.bincount(words % 32).max(), 4)
-        title = f"The busiest of the 32 banks is asked for {access.bank_conflicts + 1} word(s)"
+        title = f"Turns that the load takes at the 32 banks: {access.bank_conflicts + 1}"
     ax = diagram(32, height, ax=plt.subplots(figsize=(8, 0.24 * height + 0.6))[1], title=title)
     for row in range(height):
         if access.space == "global":
