@@ -41,7 +41,7 @@ def _over_addresses(
 
 def trimmed(room: Any, used: int) -> Any:
     """A selection has room for every element. A small one must not keep all that alive."""
-    return room[:used].copy("K") if 2 * used < len(room) else room
+    return room[:used].copy("K") if 4 * used < len(room) else room
 
 
 def as_complex(pairs: Any) -> Any:

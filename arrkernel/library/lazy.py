@@ -17,13 +17,14 @@ from arrkernel.errors import CompileError
 from arrkernel.ir import FLOAT64, INT64, ONE, TRUE, ZERO, Atom, Const, Term
 from arrkernel.library.arguments import describe, supported
 from arrkernel.library.context import Context, WouldRaise
-from arrkernel.library.elements import Element, cast, known, select
+from arrkernel.library.elements import Element, atoms, cast, constant, element, known, select
 from arrkernel.library.memory import Indices, allocate, load, points, store
 from arrkernel.library.numbers import convert, dtype_of, element_of, number, settle
 from arrkernel.library.values import Range, Shape, Tensor, is_number
 
 MOST_LITERAL_ITEMS = 4096
 _MOST_SELECTED_ITEMS = 8
+_COST_OF_A_BRANCH = 30  # In additions, as `ScalarOp.cost` counts.
 _NO_BROADCAST = "the shapes do not broadcast"
 
 Layout = tuple[int, ...]  # The likely magnitude of each stride, or 0 where it says nothing.
@@ -287,6 +288,21 @@ def zipped(ctx: Context, formula: Callable[..., Element], dtype: np.dtype, *oper
     return Lazy(dtype, shape, lambda at: formula(*[part.at(at) for part in parts]), layouts, reads)
 
 
+def needed_where(ctx: Context, flags: Lazy, source: Lazy) -> Lazy:
+    """`source`, right where the flags hold. Cheap work is done everywhere, with no branch."""
+    b = ctx.b
+
+    def at(indices: Indices) -> Element:
+        compute = lambda: atoms(source.at(indices))
+        ops = [statement for statement in ir.walk(b.block(compute)) if isinstance(statement, ir.Op)]
+        if sum(ir.OPS[op.op].cost for op in ops) < _COST_OF_A_BRANCH:
+            return source.at(indices)
+        nothing = lambda: atoms(constant(b, 0, source.dtype))
+        return element(b, b.branch(flags.at(indices).atom, compute, nothing))
+
+    return replace(source, at=at)
+
+
 # Writing
 
 
@@ -326,7 +342,7 @@ def assign(ctx: Context, target: Tensor, source: Lazy, where: Lazy | None = None
     old = lazy(ctx, target)
     if where is not None:
         where = broadcast_to(ctx, detached(ctx, where, target, in_step=True), target.shape)
-        source = zipped(ctx, select, target.dtype, where, source, old)
+        source = zipped(ctx, select, target.dtype, where, needed_where(ctx, where, source), old)
     begin_write(ctx, target)
     with points(ctx.b, target.shape, old.order) as at:
         store(ctx.b, target, at, source.at(at))

@@ -9,21 +9,27 @@ filters are then dead code, and `z[m] = f(z[m])` is one masked map.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from arrkernel import ir
 from arrkernel.ir import INT64, ONE, ZERO, Atom
 from arrkernel.library.context import Context
-from arrkernel.library.elements import Element, atoms, constant, element
-from arrkernel.library.lazy import Lazy, finish, is_same_view, lazy, materialise
+from arrkernel.library.lazy import (
+    Lazy,
+    finish,
+    is_same_view,
+    lazy,
+    materialise,
+    needed_where,
+    stretched,
+)
 from arrkernel.library.memory import Indices, allocate, load, points, store
 from arrkernel.library.values import Scalar, Tensor, is_number
 from arrkernel.library.views import narrow, with_axes
 
 _MOST_ROOM = 128 * 2**20
 _DEEPEST_RECIPE = 4
-_COST_OF_A_BRANCH = 30  # In additions, as `ScalarOp.cost` counts.
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,18 +143,8 @@ def _as_list(value: Any) -> Sequence[Any]:
 
 
 def _at_full_size(ctx: Context, mask: Mask, result: Lazy) -> Lazy:
-    """Cheap work is done everywhere, which needs no branch. Costly work heeds the mask."""
-    b, flags = ctx.b, mask.flags
-
-    def at(indices: Indices) -> Element:
-        compute = lambda: atoms(result.at(indices))
-        ops = [statement for statement in ir.walk(b.block(compute)) if isinstance(statement, ir.Op)]
-        if sum(ir.OPS[op.op].cost for op in ops) < _COST_OF_A_BRANCH:
-            return result.at(indices)
-        is_set = load(b, flags, indices[: flags.ndim]).atom
-        return element(b, b.branch(is_set, compute, lambda: atoms(constant(b, 0, result.dtype))))
-
-    return lazy(ctx, materialise(ctx, replace(result, at=at)))
+    where = stretched(ctx, flags_over(ctx, mask.flags, result.ndim), result.shape)
+    return lazy(ctx, materialise(ctx, needed_where(ctx, where, result)))
 
 
 def elementwise(ctx: Context, compute: Callable[..., Lazy], operands: Sequence[Any]) -> Any:

@@ -45,6 +45,7 @@ from arrkernel.library.ufuncs import apply, call_ufunc, promoted
 from arrkernel.library.values import Tensor, is_number, real_dtype
 
 _LONGEST_MASKED_KERNEL = 128
+_CELLS_A_KNOT, _USES_A_CELL = 16, 8
 
 
 def _neighbours(ctx: Context, a: Tensor, axis: int) -> tuple[Tensor, Tensor]:
@@ -266,19 +267,58 @@ def digitize(ctx: Context, x: Any, bins: Any, right: Any = False) -> Any:
     return finish(ctx, _ranks(ctx, edges, x, not flag(ctx, right, "right"), descends))
 
 
-def _knots_up_to(ctx: Context, knots: Lazy, x: Term) -> Term:
-    """Knots are mostly evenly spaced, so look first where `x` would be if they were."""
+def _hunches(ctx: Context, knots: Lazy, uses: Atom) -> Callable[[Term], Term]:
+    """A quick guess at the interval that a number is in: where it would be if the knots were evenly
+    spaced. For many uses, a table over a finer even grid corrects that."""
+    b, last = ctx.b, Term(ctx.b, knots.size - 1)
+    low, high = knots.at([ZERO]), knots.at([last.atom])
+    within = lambda at, count: at.op("min", count - 1).op("max", 0)
+
+    def cell_of(x: Term, cells: Term) -> Term:
+        along = (x - low) * (cells.cast(FLOAT64) / (high - low))
+        return within((along > 0).select(along, 0).op("min", 2.0**62).cast(INT64), cells)
+
+    cells = Term(b, knots.size * _CELLS_A_KNOT)
+    if uses.estimate() < _USES_A_CELL * cells.atom.estimate():
+        return lambda x: cell_of(x, last)
+
+    def interval_at(at: Indices) -> Term:
+        edge = low + Term(b, at[0]).cast(FLOAT64) * ((high - low) / cells.cast(FLOAT64))
+        return count_leading(ctx, knots, lambda knot: knot <= edge) - 1
+
+    table = lazy(ctx, materialise(ctx, Lazy(INT64, (cells.atom,), interval_at)))
+
+    def hunch(x: Term) -> Term:
+        first = within(table.at([cell_of(x, cells).atom]), last)
+        is_past = knots.at([(first + 1).op("min", last).atom]) <= x
+        return within(first + is_past.cast(INT64), last)
+
+    return hunch
+
+
+def _knots_around(ctx: Context, knots: Lazy, x: Term, hunch: Term) -> list[Term]:
+    """How many knots are up to `x`, and the ones on either side of it."""
     last = Term(ctx.b, knots.size - 1)
     low, high = knots.at([ZERO]), knots.at([last.atom])
-    along = (x - low) * (last.cast(FLOAT64) / (high - low))
-    hunch = (
-        (along > 0).select(along, 0).op("min", 2.0**62).cast(INT64).op("min", last - 1).op("max", 0)
-    )
     left, right = knots.at([hunch.atom]), knots.at([(hunch + 1).op("min", last).atom])
     is_found = (left <= x) & (x < right) | (x < low) | (x >= high)
-    found = lambda: [(x < low).select(0, (x >= high).select(last + 1, hunch + 1)).atom]
-    search = lambda: [count_leading(ctx, knots, lambda knot: knot <= x).atom]
-    return last.like(ctx.b.branch(is_found.atom, found, search)[0])
+
+    def found() -> list[Atom]:
+        passed = (x < low).select(0, (x >= high).select(last + 1, hunch + 1))
+        return [passed.atom, (x >= high).select(high, left).atom, right.atom]
+
+    def search() -> list[Atom]:
+        passed = count_leading(ctx, knots, lambda knot: knot <= x)
+        return [passed.atom, *(knots.at(end).atom for end in _ends(passed, last))]
+
+    return [*map(last.like, ctx.b.branch(is_found.atom, found, search))]
+
+
+def _ends(passed: Term, last: Term | Atom) -> list[Indices]:
+    return [
+        [(passed - 1).op("max", 0).op("min", last).atom],
+        [passed.op("max", 0).op("min", last).atom],
+    ]
 
 
 def interp(ctx: Context, x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any:
@@ -292,17 +332,18 @@ def interp(ctx: Context, x: Any, xp: Any, fp: Any, left: Any = None, right: Any 
     )
 
     def formula(at: Term) -> Element:
-        passed = _knots_up_to(ctx, knots, at)
-        ends = [(passed - 1).op("max", 0).atom], [passed.op("min", last).atom]
-        (x0, x1), (y0, y1) = map(knots.at, ends), map(values.at, ends)
+        passed, x0, x1 = _knots_around(ctx, knots, at, hunch(at))
+        y0, y1 = map(values.at, _ends(passed, last))
         slope = (y1 - y0) / (x1 - x0)
         line = slope * (at - x0) + y0
         line = select(is_nan(line), slope * (at - x1) + y1, line)  # Beside an infinite value.
         line = select(at.eq(x0) | is_nan(line) & y0.eq(y1), y0, line)
         inside = select(passed.eq(0), below, select((passed > last) & (at > x0), above, line))
-        return select(is_nan(at), y0.like(0) + at, inside)
+        of_nan = select(Term(ctx.b, last).eq(0), y0, y0.like(0) + at)
+        return select(is_nan(at), of_nan, inside)
 
     points = lazy(ctx, x, FLOAT64)
+    hunch = _hunches(ctx, knots, ZERO if ctx.differentiating else points.size)
     return finish(ctx, Lazy(values.dtype, points.shape, points.map(formula).at))
 
 

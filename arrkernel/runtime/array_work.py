@@ -70,7 +70,11 @@ def operands_of(statement: ast.stmt) -> list[str]:
             parts = _computed(value)
         case _:
             parts = [statement] if is_sealed(statement) else []
-    return [node.id for part in parts for node in ast.walk(part) if isinstance(node, ast.Name)]
+    return [name for part in parts for name in _names_in(part)]
+
+
+def _names_in(root: ast.AST) -> list[str]:
+    return [node.id for node in ast.walk(root) if isinstance(node, ast.Name)]
 
 
 def _computed(value: ast.expr) -> list[ast.expr]:
@@ -95,6 +99,7 @@ def is_plainly_bookkeeping(statement: ast.stmt, peek: Callable[[str], Any]) -> b
             pass
         case _:
             return False
+    reads = usage(statement).reads
     match statement if isinstance(statement, ast.AugAssign) else statement.value:
         case value if _is_inert(value):
             return True
@@ -102,9 +107,12 @@ def is_plainly_bookkeeping(statement: ast.stmt, peek: Callable[[str], Any]) -> b
             if _is_inert(key) and type(peek(base)) in _CONTAINERS:
                 return True
         case ast.Call(ast.Attribute(ast.Name(id=receiver)), arguments, []):
-            if all(map(_is_inert, arguments)) and type(peek(receiver)) in _CONTAINERS:
-                return True
-    for name in usage(statement).reads:
+            if type(peek(receiver)) in _CONTAINERS:
+                if all(map(_is_inert, arguments)):
+                    return True
+                if not any(receiver in _names_in(argument) for argument in arguments):
+                    reads -= {receiver}
+    for name in reads:
         value = peek(name)
         if not (isinstance(value, _SCALARS) or (value is UNBOUND and name in vars(builtins))):
             return False

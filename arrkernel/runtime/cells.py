@@ -20,6 +20,7 @@ from arrkernel.frontend.syntax import assign, at
 from arrkernel.runtime.driver import run_block
 from arrkernel.runtime.frames import Frame, Signal
 from arrkernel.runtime.options import Options
+from arrkernel.runtime.plain import PlainRuns
 from arrkernel.runtime.runs import Run, current
 from arrkernel.runtime.steps import Names, Plan, is_print, seal_deep_statements
 from arrkernel.runtime.tracebacks import hide_our_frames
@@ -51,6 +52,7 @@ class CellPlan(Plan):
             if missing := sorted(cell.outputs - binds):
                 raise UnboundOutput(f"the cell does not assign {', '.join(missing)}")
             self.unwanted = self.seen_by_calls = binds - cell.outputs
+        self.plain_runs = PlainRuns(self, body)
         self.first = self.chain(body, frozenset([_VALUE]), binds - self.unwanted)
 
     def compile(self, statements: Sequence[ast.stmt], spent: Names) -> CodeType:
@@ -90,7 +92,7 @@ class Cell:
         """Returns the value of a last expression. `on_finish` is called after an exception too."""
         try:
             with self._running(namespace, options, on_finish) as (plan, frame, run):
-                run_block(plan.first, frame, run)
+                plan.plain_runs.run(plan.first, frame, run)
                 return plan.temporaries.get(_VALUE)
         except BaseException as error:
             hide_our_frames(error, contextlib.__file__)

@@ -42,7 +42,8 @@ def run_block(step: Step | None, frame: Frame, run: Run) -> Step | None:
 
 def _advance(step: Step, frame: Frame, run: Run) -> Step | None:
     """Run a region or a statement, or only learn something. Returns where to go on."""
-    if step.is_fickle and is_plainly_bookkeeping(step.statement, frame.peek):
+    may_be_idle = step.is_fickle or (type(step.statement) is ast.Expr and not step.fixed_refusal)
+    if may_be_idle and is_plainly_bookkeeping(step.statement, frame.peek):
         return _run_in_python(step, BOOKKEEPING, frame, run)
     for stretch in step.stretches:
         if stretch.boundary and not run.repeating and not _holds(stretch.boundary, frame):

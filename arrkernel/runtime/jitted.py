@@ -8,6 +8,7 @@ from typing import Any
 from arrkernel.runtime.calls import dispatcher_for
 from arrkernel.runtime.options import Options
 from arrkernel.runtime.pickling import WithSource, imported_as
+from arrkernel.runtime.pipeline import warm_up
 from arrkernel.runtime.tracebacks import hide_our_frames
 
 
@@ -22,6 +23,7 @@ class Jitted[**Parameters, Result]:
         self.__ark_function__ = function
         self._options = options
         self._call = dispatcher_for(options, [function]).call
+        warm_up()
 
     def __call__(self, /, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         try:

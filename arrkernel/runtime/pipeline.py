@@ -13,6 +13,12 @@ from arrkernel.optimise import Optimised, optimise
 from arrkernel.runtime.options import INTERPRETER, is_verifying
 
 
+@functools.cache
+def warm_up() -> None:
+    """Load the native code that all CPU programs share, so that no first call has to."""
+    cpu.compile_program(ir.Program("nothing", (), ir.Block(())))
+
+
 def optimised(specialisation: Specialisation, target: str, fuse: bool) -> Optimised:
     """Every stage of a program, the front end's own first."""
     program = specialisation.program

@@ -75,6 +75,7 @@ class Run:
         self.taken: set[Any] = set()  # Arms of Python's `if`s, by their first statements.
         self.steps = 0
         self.native_calls = 0
+        self.has_met_loops = False  # In a region, whether or not that then ran as Python.
         self.seconds_saved = 0.0
         self.element_reads = 0  # Regions with no loop that Python ran, and that read elements.
         self.element_writes = 0

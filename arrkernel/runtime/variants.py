@@ -23,6 +23,7 @@ from arrkernel.runtime.report import MOST_EVENTS, RegionReport, Report
 from arrkernel.runtime.runs import Run, current
 
 _MOST_BALLAST = 5000
+_FEW_STEPS, _COLLECTION_STEPS = 200, 7  # In a long run, only some steps bring one on.
 TOO_DEEP = "the code is nested too deeply to compile; give its parts names of their own"
 _TRAPPING = "np.errstate or np.seterr traps floating-point errors, which compiled code cannot do"
 _TOO_SMALL = (
@@ -66,6 +67,9 @@ class _Compiling:
 def _bring_on_a_collection() -> None:
     """The compiler's garbage holds frames, and they hold users' arrays. Allocating makes Python
     collect by its own rules; `gc.collect(0)` would stop it from ever reaching older objects."""
+    steps = current.run.steps if current.run else 0
+    if steps > _FEW_STEPS and steps % _COLLECTION_STEPS:
+        return
     due = gc.get_threshold()[0] - gc.get_count()[0] + 2
     _ballast = [{0} for _ in range(min(due, _MOST_BALLAST))]
 
@@ -137,6 +141,7 @@ class Variant:
             run.element_reads += bool(self._effects.reads)
             run.element_writes += bool(self._effects.writes)
             raise Declined
+        run.has_met_loops = True
         if run.traps_float_errors():
             raise Declined(_TRAPPING, self.work_span)
         if run.is_frugal and run.repeating and not (self._is_eager or self._on_device(run)):

@@ -317,3 +317,17 @@ def test_a_sweep_over_a_slices_bounds_compiles_at_most_twice(notebook):
         assert notebook["z"] == x[:stop].sum() + x[start:].sum()
         programs.add(ark.last_run().stages.get("front end"))
     assert len(programs) <= 2
+
+
+def test_a_cell_with_nothing_to_compile_runs_again_as_one_piece(notebook, monkeypatch):
+    notebook.python("x = np.ma.ones(5)")
+    code = "".join(f"v{k} = x * {k}\n" for k in range(10)) + "v9.sum()"
+    notebook.cell(code)
+    first = ark.last_run()
+    with monkeypatch.context() as patch:
+        patch.setattr("arrkernel.runtime.plain.run_block", None)
+        assert notebook.cell(code) == 45
+    assert ark.last_run().fallbacks == first.fallbacks != []
+    notebook.python("x = np.ones(5)")
+    assert notebook.cell(code) == 45
+    assert (len(ark.last_run().launches), ark.last_run().fallbacks) == (1, [])
