@@ -1,7 +1,8 @@
 """Loops to sweeps: a counted loop runs in parallel if its trips only meet in reductions.
 
-Each carried scalar must be a reduction, keep a record, or merely keep the last value assigned to it. Each written
-array must be touched at different elements by different trips, or only be accumulated into.
+Each carried scalar must be a reduction, keep a record, or merely keep the last value assigned to
+it. Each written array must be touched at different elements by different trips, or only be
+accumulated into.
 """
 
 from dataclasses import replace

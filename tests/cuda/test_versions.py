@@ -10,7 +10,6 @@ import arrkernel as ark
 from arrkernel.cuda.kernels.groups import THREAD, Group
 from arrkernel.cuda.kernels.pairs import Tiling
 from arrkernel.cuda.kernels.versions import Version
-from arrkernel.optimise.cost import TINY
 from tests.cuda.harness import (
     H100,
     TINY,
@@ -110,7 +109,7 @@ def test_several_blocks_a_row(simulate, force, group):
 
 @pytest.mark.parametrize("length", [2, 3, 4, 6, 10, 16, 24, 32])
 def test_short_rows(request, length):
-    if length > TINY:  # The optimiser unrolls shorter rows, which leaves nothing to choose.
+    if length > 4:  # The optimiser unrolls shorter rows, which leaves nothing to choose.
         request.getfixturevalue("force")(Version(THREAD))
     (launch,) = run(scan_last, *affine_maps(4099, length), reference=composed)
     assert launch.counters.bank_conflicts == 0

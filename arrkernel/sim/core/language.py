@@ -11,7 +11,7 @@ import ctypes
 import typing
 from collections.abc import Callable, Iterator
 from functools import cache
-from typing import Annotated, Any, Generic, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 Element = TypeVar("Element")
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -20,7 +20,7 @@ Word = Annotated[int, "32 bits"]
 """A field that is stored in 32 bits, unsigned."""
 
 
-class Array(Generic[Element]):
+class Array[Element]:
     """The address of integers or of records. `Annotated[Array[T], n]` embeds n of them."""
 
     def __init__(self, address: int, element: Any = int) -> None:
@@ -96,13 +96,13 @@ def size_of(kind: type) -> int:
     return last.offset + last.nbytes
 
 
-def inline(function: Function) -> Function:
+def inline[Function: Callable[..., Any]](function: Function) -> Function:
     """Always inline this function, so that its constant arguments specialise it."""
     function.__dict__["llvm_attributes"] = "alwaysinline"
     return function
 
 
-def apart(function: Function) -> Function:
+def apart[Function: Callable[..., Any]](function: Function) -> Function:
     """Never inline this function: it is off the fast path, or large."""
     function.__dict__["llvm_attributes"] = "noinline"
     return function
