@@ -16,6 +16,7 @@ from arrkernel.runtime.handwritten import CudaKernel
 from arrkernel.runtime.options import Options
 from arrkernel.runtime.report import MOST_EVENTS, Report
 from arrkernel.runtime.rerun import Recording
+from arrkernel.runtime.tracebacks import hide_our_frames
 
 
 class Launches:
@@ -80,13 +81,19 @@ class ShownKernel(CudaKernel):
         return self._device().target
 
     def __call__(self, *arguments: Any, grid: Any, block: Any, shared: int = 0) -> None:
-        launch = partial(super().__call__, *arguments, grid=grid, block=block, shared=shared)
+        try:
+            self._launch(arguments, {"grid": grid, "block": block, "shared": shared})
+        except Exception as error:
+            hide_our_frames(error, __file__)
+            raise
+
+    def _launch(self, arguments: tuple[Any, ...], shape: dict[str, Any]) -> None:
+        launch = partial(super().__call__, *arguments, **shape)
         launches, key = self._launches, (self.name, self.source)
         if not launches.is_cell_running:
             return launch()
         holds_objects = any(getattr(each, "dtype", None) == "O" for each in arguments)
         if key not in launches.calls and not holds_objects:  # The launch refuses those.
-            shape = {"grid": grid, "block": block, "shared": shared}
             recording = Recording(None, arguments)  # type: ignore[arg-type]
             nbytes = sum(each.nbytes for each in arguments if getattr(each, "ndim", 0))
             launches.calls[key] = Call(partial(self._replay, recording, shape), nbytes)

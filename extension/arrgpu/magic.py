@@ -28,7 +28,7 @@ class ArrgpuMagics(Magics):
     shell: Any
     launches: "Launches | None" = None  # Of hand-written kernels, once a cell has defined one.
 
-    @magic_arguments()
+    @magic_arguments(name="%arrgpu")  # IPython adds the other per cent sign.
     @argument(
         "--target",
         metavar="auto|cuda|cpu|sim",

@@ -22,7 +22,6 @@ FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
 SETTINGS = {
     "@jupyterlab/apputils-extension/notification": {"fetchNews": "false"},
     "@jupyterlab/apputils-extension/themes": {"adaptive-theme": True},
-    "@jupyterlab/notebook-extension/tracker": {"windowingMode": "none"},
 }
 expect.set_options(timeout=PATIENCE * 1000)
 

@@ -35,6 +35,13 @@ def test_a_terminal_gets_text_with_the_timings(notebook, monkeypatch):
     assert "1 launch on cpu\n  lines 1-2: NumPy" in bundle["text/plain"]
 
 
+def test_the_help_has_every_option(notebook):
+    text = notebook.shell.object_inspect_text("%%arrgpu")
+    assert "%%arrgpu [--target" in text
+    for option in ("target", "out", "keep", "strict", "check", "time", "no-fuse", "quiet", "cuda"):
+        assert f"  --{option} " in text
+
+
 def test_the_saved_form_is_useful_and_needs_nothing(notebook, device_target):
     saved = notebook.run(f"%%arrgpu --target {device_target}\n{SOFTMAX}").saved
     for words in ("1 kernel", "x.max(axis=1", "fold max", "__global__", "fused", "Copy in"):

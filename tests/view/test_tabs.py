@@ -30,7 +30,8 @@ def new_cells(tab):
         for name, found in tab.page.elements
         if name == "button"
     )
-    return [each["text"] for each in json.loads(arguments)["args"] if each]
+    first = json.loads(arguments)["args"]
+    return first["text"], first["args"]["text"]
 
 
 def test_every_tab_opens_and_changes_nothing(notebook, target):
@@ -90,6 +91,11 @@ def test_fusion_gives_the_reason_for_a_refusal(notebook):
     refusals = [each.reason for each in region.decisions if not each.fused]
     assert refusals[-1] in tab.text
     assert tab.page.count("box") == 2
+
+
+def test_fusion_names_the_lines_of_an_inlined_function(notebook):
+    notebook.python("def share(a):\n    b = a * 2\n    return b / b.sum()")
+    assert "line 1 › 3" in notebook.run("%%arrgpu\ny = share(x)").tab("Fusion").text
 
 
 def test_traffic_follows_the_sizes_of_this_run(notebook):
@@ -258,6 +264,23 @@ def test_a_handwritten_kernel_in_a_compiled_cell_joins_its_view(notebook):
         "arrgpu: 2 launches on sim",
         "",
     ]
+
+
+@pytest.mark.parametrize(
+    ("call", "error"), [("v, 0, grid=2", ark.KernelFault), ("x, 1, grid=1", TypeError)]
+)
+def test_a_failed_launch_shows_only_the_users_frames(notebook, call, error):
+    notebook.run(KERNELS)
+    with pytest.raises(error) as raised:
+        notebook.run(f"scan({call}, block=32)")
+    assert raised.traceback[-1].name == "<module>"
+
+
+def test_a_large_shared_array_shows_the_rows_in_use(notebook):
+    kernel = "__global__ void far() { volatile __shared__ int s[9000]; s[8000 + threadIdx.x] = 7; }"
+    notebook.run(f"%%arrgpu --cuda --target sim\n{kernel}")
+    tab = notebook.run("far(grid=1, block=32)").tab("Inside a block")
+    assert f"unwritten[8000]{'7' * 32}Threads" in tab.choose("Barrier by barrier").text
 
 
 def test_quiet_kernels_show_nothing(notebook):

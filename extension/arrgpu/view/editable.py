@@ -13,6 +13,8 @@ from arrkernel.cuda import signatures
 from arrkernel.library.device_array import DeviceArray
 from arrkernel.runtime.offload import Preview
 
+_BATCH = "apputils:run-all-enabled"
+
 
 def cells(run: CellRun, kernel: Kernel) -> tuple[str, str]:
     launch = _planned(run, kernel)
@@ -71,16 +73,15 @@ def _spelled(
 
 def button(cuda: str, call: str) -> Html:
     """JupyterLab and Notebook run the commands that an element names. Elsewhere, copy the text."""
-    insert, fill = "notebook:insert-cell-below", "notebook:replace-selection"
-    commands = {
-        "commands": [insert, fill, insert, fill, "notebook:move-cursor-up"],
-        "args": [{}, {"text": cuda}, {}, {"text": call}, {}],
-    }
+    new_cell = ["notebook:insert-cell-below", "notebook:replace-selection"]
+    # All commands of a batch get the same arguments, so the second cell has a batch of its own.
+    second = {"commands": [*new_cell, "notebook:move-cursor-up"], "args": {"text": call}}
+    commands = {"commands": [*new_cell, _BATCH], "args": {"text": cuda, **second}}
     return join(
         tag(
             "button.insert",
             "Edit in a new --cuda cell",
-            data_commandlinker_command="apputils:run-all-enabled",
+            data_commandlinker_command=_BATCH,
             data_commandlinker_args=json.dumps(commands),
             data_lm_suppress_shortcuts="true",
         ),

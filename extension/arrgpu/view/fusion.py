@@ -29,7 +29,7 @@ _STEP_WIDTH, _STEP_HEIGHT, _STEP_GAP = 96, 44, 22
 _PADDING, _BOX_GAP, _MARGIN = 14, 18, 8
 _STEP_TOP, _BOX_BOTTOM, _MEMORY_TOP, _ARRAY_TOP, _HEIGHT = 62, 122, 186, 196, 268
 _ARRAY_WIDTH, _ARRAY_HEIGHT, _ARRAY_GAP = 84, 42, 10
-_MOST_ARRAYS = 40
+_MOST_ARRAYS = 64
 
 
 def boxes_that_ran(run: CellRun, region: RegionReport) -> list[Box]:
@@ -88,13 +88,14 @@ def _refusals(made: Sequence[Decision]) -> list[Decision]:
     latest = {(each.first, each.second, each.array): each for each in made}
     causes = {(d.second, d.array, d.reason): d for d in latest.values() if not d.fused}
     explained = {(second, reason) for second, array, reason in causes if array}
-    return [d for d in causes.values() if d.array or (d.second, d.reason) not in explained]
+    kept = [d for d in causes.values() if d.array or (d.second, d.reason) not in explained]
+    return sorted(kept, key=lambda each: each.second.outermost.line if each.second else 0)
 
 
 def decisions(run: CellRun, made: Sequence[Decision], most: int = 60) -> Html:
     def lines(decision: Decision) -> str:
         found = dict.fromkeys(filter(None, map(run.line, (decision.first, decision.second))))
-        return (" → " if decision.array else " and ").join(map(str, found))
+        return (" → " if decision.array else " and ").join(found)
 
     marked = [
         (tag("b.bad", tag("span.refusal", number), " kept apart"), each)
@@ -109,7 +110,7 @@ def decisions(run: CellRun, made: Sequence[Decision], most: int = 60) -> Html:
 
 
 def picture(
-    run: CellRun, region: RegionReport, boxes: list[Box], made: Sequence[Decision], most: int = 24
+    run: CellRun, region: RegionReport, boxes: list[Box], made: Sequence[Decision], most: int = 48
 ) -> Html:
     if not boxes:
         return note("This region has no parallel work.")
@@ -154,7 +155,7 @@ class _Drawing:
         width = len(box.steps) * pitch - _STEP_GAP + 2 * _PADDING
         title = f"{'Pass' if self.on_cpu else 'Kernel'} {number}"
         if self.whole:
-            title = self.whole.label + f" · pass {number}" * (len(self.boxes) > 1)
+            title = title if len(self.boxes) > 1 else self.whole.label
             number = self.whole.number
         elif box.owner:
             number = box.owner[0].number
@@ -263,7 +264,7 @@ class _Drawing:
         left, radius = x - _STEP_WIDTH / 2, 22 if step.kind == "map" else 4
         return tag(
             f"g.step.{step.kind}{link_classes(self.run.links(step.span))}",
-            tag("title", words),
+            tag("title", words, step.span and f": {shorten(step.span.text.strip(), 80)}"),
             tag("rect", x=left, y=_STEP_TOP, width=_STEP_WIDTH, height=_STEP_HEIGHT, rx=radius),
             tag("text", shorten(words, 9 if step.kind == "map" else 10), x=x, y=_STEP_TOP + 20),
             tag("text.small", where, x=x, y=_STEP_TOP + 35),

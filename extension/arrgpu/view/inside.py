@@ -44,7 +44,7 @@ _COLUMNS = {
 _LINES_BEFORE, _LINES_AFTER = 3, 1  # Shown around a barrier.
 _SECTOR, _WORD, _BANKS = 32, 4, 32
 _LANE_PITCH, _LEFT, _LANES_TOP, _TARGETS_TOP = 26, 64, 6, 112
-_MOST_ELEMENTS = 1024  # Of one shared array.
+_ALWAYS_SHOWN_ROWS, _MOST_ROWS = 8, 36  # Of 32 elements, of one shared array.
 
 
 def counters(run: CellRun, kernel: Kernel, is_brief: bool) -> Html:
@@ -58,7 +58,7 @@ def counters(run: CellRun, kernel: Kernel, is_brief: bool) -> Html:
     if is_brief:
         events = [name for name in columns if name != "instructions"]
         busy = {n for n, found in by_line.items() if any(getattr(found, name) for name in events)}
-        rows = [row for row in rows if row.number in busy]
+        rows = [Row(row.text.strip(), row.number, row.links) for row in rows if row.number in busy]
     for row in rows:
         found = by_line.get(row.number, Counters())
         row.lead = [_cell(name, found, most[name]) for name in columns]
@@ -235,7 +235,7 @@ def phase(launch: Launch, position: int) -> Html:
         _around(launch, now.line),
         arrays or note("This kernel uses no shared memory."),
         _threads(now, trace.threads),
-        trace.truncated and note("The trace is of limited length, so some of it is left out."),
+        not trace.phases[-1].is_last and note(f"The trace ends at barrier {barriers}."),
     )
 
 
@@ -269,30 +269,43 @@ def _key(*entries: tuple[str, str, str]) -> Html:
 
 def _shared(name: str, dtype: str, values: Sequence[Any], before: Any) -> Html:
     """Larger values are darker."""
-    shown = values[:_MOST_ELEMENTS]
-    largest = max((abs(value) for value in shown if value and math.isfinite(value)), default=1)
-    texts = ["·" if value is None else _number(value) for value in shown]
-    old = before or [None] * len(shown)
-    changes = [repr(value) != repr(earlier) for value, earlier in zip(shown, old)]
+    old = before or [None] * len(values)
+    changed = {n for n, pair in enumerate(zip(values, old)) if repr(pair[0]) != repr(pair[1])}
+    starts = _rows_worth_showing(values, changed)
+    places = [n for start in starts for n in range(start, min(start + WARP, len(values)))]
+    sizes = {n: abs(values[n]) for n in places if values[n] and math.isfinite(values[n])}
+    largest = max(sizes.values(), default=1)
+    texts = {n: "·" if values[n] is None else _number(values[n]) for n in places}
     cells = [
         tag(
-            "span.changed" if is_changed else "span.idle" if value is None else "span",
+            "span.changed" if n in changed else "span.idle" if values[n] is None else "span",
             text,
-            style=f"--share:{abs(value) / largest:.0%}" if value and math.isfinite(value) else None,
+            style=f"--share:{sizes[n] / largest:.0%}" if n in sizes else None,
         )
-        for value, text, is_changed in zip(shown, texts, changes)
+        for n, text in texts.items()
     ]
-    columns = WARP if max(map(len, texts)) <= 3 and len(shown) >= WARP else WARP // 2
+    is_narrow = len(values) >= WARP and all(len(text) <= 3 for text in texts.values())
+    columns = WARP if is_narrow else WARP // 2
     remark = [
         f"{dtype}[{len(values):,}]",
-        len(shown) < len(values) and f", the first {len(shown):,}",
-        _key(("changed", f"{sum(changes):,}", "changed"), ("idle", "·", "unwritten")),
+        len(places) < len(values) and f", {len(places):,} shown",
+        _key(("changed", f"{len(changed):,}", "changed"), ("idle", "·", "unwritten")),
     ]
-    rows = _rows(cells, columns, lambda start: f"[{start}]")
+    rows = _rows(cells, columns, lambda start: f"[{places[start]}]")
     return join(
         heading(f"Shared memory: {name}", remark),
         tag("div.cells.values", rows, style=f"--columns:{columns}"),
     )
+
+
+def _rows_worth_showing(values: Sequence[Any], changed: set[int]) -> Sequence[int]:
+    """Where each starts. A large array shows no unwritten rows, and changed ones before others."""
+    starts = range(0, len(values), WARP)
+    if len(starts) <= _ALWAYS_SHOWN_ROWS:
+        return starts
+    written = [n for n in starts if any(value is not None for value in values[n : n + WARP])]
+    written.sort(key=lambda start: changed.isdisjoint(range(start, start + WARP)))
+    return sorted(written[:_MOST_ROWS])
 
 
 def _rows(cells: list[Html], columns: int, label: Any) -> list[Html]:

@@ -149,9 +149,13 @@ class CellRun:
             span = span.caller
         return tuple(dict.fromkeys(found))
 
-    def line(self, span: Span | None) -> int | None:
-        """The innermost line of the cell that led to a span."""
-        return next((link for link in self.links(span) if link <= len(self.lines)), None)
+    def line(self, span: Span | None) -> str:
+        """The innermost line of the cell that led to a span; `1 › 4` if that inlined a line 4."""
+        links = self.links(span)
+        own = next((link for link in links if link <= len(self.lines)), None)
+        if span is None or own is None:
+            return ""
+        return str(own) if own == links[0] else f"{own} › {span.line}"
 
     def kernels_of(self, region: RegionReport) -> list[Kernel]:
         return [kernel for kernel in self.kernels if kernel.region is region]

@@ -19,6 +19,7 @@ from arrkernel.sim.launch import Progress
 from arrkernel.sim.simulator import ARCHITECTURE
 
 MOST_SECONDS = 120  # A widget's callback cannot be interrupted.
+_TRACED_ELEMENTS = 48 * 1024 // 4  # Of a shared array: all that a kernel can declare, as floats.
 
 
 class _Enough(Exception):
@@ -79,7 +80,7 @@ def traced(
     probe = _probe()
     with probe:
         probe.begin(
-            Watch(block=block, warp=warp, phases=128),
+            Watch(block=block, warp=warp, phases=128, elements=_TRACED_ELEMENTS),
             position + 1,
             progress,
             kernel.region is not None,

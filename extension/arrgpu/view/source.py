@@ -33,8 +33,13 @@ def _where(kernel: Kernel) -> Html:
     return tag("span.whole", f"{times}, {where}")
 
 
-def _how(kernel: Kernel) -> str:
-    return shorten(kernel.event.version, _LONGEST_REASON)
+def _how(kernel: Kernel) -> Html:
+    """The CPU's plan has a remark for each sweep, and gets a row for each line of the cell."""
+    lines: dict[str, list[str]] = {}
+    plan = shorten(kernel.event.version, _LONGEST_REASON)
+    for line, remark in re.findall(r"(line \d+: )?(.+?)(?:; (?=line \d+: )|$)", plan):
+        lines.setdefault(line, []).append(remark)
+    return join(tag("div", tag("i", line), "; ".join(lines[line])) for line in lines)
 
 
 def source_listing(run: CellRun, most: int = 2000, reasons: bool = True) -> Html:

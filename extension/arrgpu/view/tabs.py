@@ -44,6 +44,10 @@ def _region_menu(run: CellRun, ui: Controls) -> Any:
     return ui.menu("Region", [label(region) for region in run.regions])
 
 
+def _short_source(run: CellRun, ui: Controls) -> Any:
+    return ui.drawn(lambda: tag("div.short", source_listing(run, reasons=False)))
+
+
 def _cuda_source(run: CellRun, ui: Controls) -> Any:
     def draw() -> Html:
         kernel = run.kernels[menu.value]
@@ -92,7 +96,7 @@ def _stages(run: CellRun, ui: Controls) -> Any:
     return ui.column(
         ui.row(menu, stage, beside),
         ui.drawn(lambda: stages.purpose(*chosen()), menu, stage),
-        ui.drawn(lambda: tag("div.short", source_listing(run, reasons=False))),
+        _short_source(run, ui),
         panes,
     )
 
@@ -101,7 +105,7 @@ def _fusion(run: CellRun, ui: Controls) -> Any:
     menu = _region_menu(run, ui)
     switch = ui.switch(["Fusion on", "Fusion off"], index=int(not run.report.fused))
     draw = lambda: fusion.comparison(run, run.regions[menu.value], fuse=switch.index == 0)
-    return ui.column(ui.row(menu, switch), ui.drawn(draw, menu, switch))
+    return ui.column(ui.row(menu, switch), _short_source(run, ui), ui.drawn(draw, menu, switch))
 
 
 def _kernels(run: CellRun, ui: Controls) -> Any:
@@ -203,8 +207,8 @@ class _Simulation:
         ipywidgets.link((self.slider, "value"), (self.player, "value"))
         self.notice, self.page = ui.html(), ui.html()
         self.widget = ui.column(
-            ui.row(self.part, self.menu, self.block, self.warp, self.brief, self.start),
-            ui.row(self.access, self.player, self.slider),
+            ui.row(self.part, self.menu, self.start),
+            ui.row(self.brief, self.block, self.warp, self.access, self.player, self.slider),
             self.notice,
             self.page,
         )
