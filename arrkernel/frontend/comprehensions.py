@@ -40,6 +40,8 @@ _TOTAL, _ITEM, _SOURCE, _LOST, _ADD = _OWN_NAMES
 _TAKE_ARRAYS = (
     np.array,
     np.asarray,
+    np.stack,
+    np.vstack,
     np.sum,
     np.prod,
     np.mean,
@@ -125,8 +127,10 @@ def as_argument(ev: Evaluator, function: Any, node: ast.expr) -> Any:
     if isinstance(node, ast.GeneratorExp) and takes_items:
         with ev.within(node):
             return unrolled(ev, node)
-    if not isinstance(node, ast.ListComp) or not any(function is f for f in _TAKE_ARRAYS):
+    takes_array = isinstance(node, ast.ListComp) and any(function is f for f in _TAKE_ARRAYS)
+    if not takes_array and not (isinstance(node, ast.GeneratorExp) and function is np.fromiter):
         return ev.evaluate(node)
+    assert isinstance(node, ast.ListComp | ast.GeneratorExp)
     with ev.within(node):
         items = _outermost(ev, node)
         is_short = isinstance(items.count, Const) and items.count.value <= limits.UNROLLED_TRIPS
@@ -136,7 +140,7 @@ def as_argument(ev: Evaluator, function: Any, node: ast.expr) -> Any:
         return _mapped(ev, node, items)
 
 
-def _mapped(ev: Evaluator, node: ast.ListComp, items: Items) -> Any:
+def _mapped(ev: Evaluator, node: ast.ListComp | ast.GeneratorExp, items: Items) -> Any:
     def row(ev: Evaluator, receiver: None, position: Any) -> Any:
         with ev.inside(_scope(ev, node)):
             ev.bind(node.generators[0].target, items.item(library.to_index(ev, position)))

@@ -199,7 +199,7 @@ def _compare(ev: Evaluator, left: Any, ops: Sequence[ast.cmpop], nodes: Sequence
         right = ev.evaluate(nodes[0])
     match ops[0]:
         case ast.Is() | ast.IsNot():
-            result = distribute(ev, [left, right], lambda x, y: _is_same(ev, x, y))
+            result = distribute(ev, [left, right], lambda x, y: is_same(ev, x, y))
         case ast.In() | ast.NotIn():
             result = distribute(ev, [right, left], lambda x, y: objects.contains(ev, x, y))
         case op:
@@ -212,7 +212,7 @@ def _compare(ev: Evaluator, left: Any, ops: Sequence[ast.cmpop], nodes: Sequence
     return branch(ev, truth(ev, result), rest, lambda: result)
 
 
-def _is_same(ev: Evaluator, left: Any, right: Any) -> Any:
+def is_same(ev: Evaluator, left: Any, right: Any) -> Any:
     for one, other in ((left, right), (right, left)):
         if type(one) is bool and isinstance(other, Scalar):
             return other.type is bool and ev.apply(operator.eq, [one, other])

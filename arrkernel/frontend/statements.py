@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from arrkernel.errors import CompileError
-from arrkernel.frontend import expressions, iteration, loops, objects
+from arrkernel.frontend import expressions, iteration, loops, matching, objects
 from arrkernel.frontend.branches import branch, nothing
 from arrkernel.frontend.interface import UNBOUND
 from arrkernel.frontend.names import usage_of_block
@@ -31,7 +31,6 @@ _NOUNS = {
     ast.TypeAlias: "a type statement",
     ast.Try: "a try statement",
     ast.With: "a with statement",
-    ast.Match: "a match statement",
 }
 
 
@@ -119,6 +118,8 @@ def _execute(ev: Evaluator, node: ast.stmt) -> None:
             _import(ev, node)
         case ast.With(items=[ast.withitem(context_expr=ast.Call(args=[]), optional_vars=None)]):
             _with_errstate(ev, node)
+        case ast.Match():
+            matching.run_cases(ev, ev.evaluate(node.subject), node.cases)
         case ast.Delete():
             for target in node.targets:
                 _delete(ev, target)

@@ -210,9 +210,11 @@ def attribute(ctx: Context, value: Any, name: str) -> Any:
 
 
 def set_attribute(ctx: Context, value: Any, name: str, new: Any) -> None:
+    if isinstance(value, Tensor) and name == "flat" and is_number(new):
+        return indexing.setitem(ctx, value, ..., new)
     if not isinstance(value, Tensor) or name not in ("real", "imag"):
         raise CompileError(f"setting `.{name}` of a {describe(value)} runs as Python")
-    indexing.setitem(ctx, attribute(ctx, value, name), ..., new)
+    return indexing.setitem(ctx, attribute(ctx, value, name), ..., new)
 
 
 def _about_types(function: Function) -> Function:
@@ -232,7 +234,7 @@ def _about_types(function: Function) -> Function:
     return lambda ctx, *args, **options: evaluate(function, *example(ctx, args), **options)
 
 
-_QUESTIONS = "dtype finfo iinfo result_type promote_types can_cast issubdtype isscalar"
+_QUESTIONS = "dtype finfo iinfo result_type promote_types can_cast issubdtype isdtype isscalar"
 
 FUNCTIONS: Functions = {
     **{

@@ -174,6 +174,32 @@ def _comb(ctx: Context, total: Any, chosen: Any, /) -> Any:
     return python_number(n.like(ctx.b.loop(trips, [(k <= n).cast(INT64).atom], ways)[0]))
 
 
+def _perm(ctx: Context, total: Any, chosen: Any = None, /) -> Any:
+    n = _int(ctx, total)
+    k = n if chosen is None else _int(ctx, chosen)
+    ctx.require(((n >= 0) & (k >= 0)).atom, _OUT_OF_DOMAIN)
+    ways = lambda j, so_far: [multiply(ctx, n.like(so_far), n - j).atom]
+    trips = (k <= n).select(k, 0).op("max", 0).atom
+    return python_number(n.like(ctx.b.loop(trips, [(k <= n).cast(INT64).atom], ways)[0]))
+
+
+def _remainder(x: Term, y: Term) -> Term:
+    """To the nearest multiple, and on a tie the even one. Every step is exact."""
+    size, period = abs(x), abs(y)
+    below = size.op("fmod", period)
+    above = period - below
+    on_a_tie = below - 2 * (0.5 * (size - below)).op("fmod", period)
+    nearest = (below < above).select(below, (below > above).select(-above, on_a_tie))
+    return x.like(1).op("copysign", x) * nearest
+
+
+def _ulp(x: Term) -> Term:
+    size = abs(x)
+    gap = size.op("nextafter", math.inf) - size
+    finite = is_inf(gap).select(size - size.op("nextafter", 0), gap)
+    return is_finite(x).select(finite, size)
+
+
 def _ldexp(ctx: Context, x: Any, exponent: Any, /) -> Any:
     if not all(is_integer(choice) for _, choice in choices_of(exponent)):
         raise WouldRaise("ldexp needs an int exponent")
@@ -256,6 +282,9 @@ FUNCTIONS: Functions = {
     math.lcm: _lcm,
     math.isqrt: _isqrt,
     math.comb: _comb,
+    math.perm: _perm,
+    math.remainder: _checked(_remainder),
+    math.ulp: _total(_ulp),
     math.factorial: _factorial,
     cmath.phase: _total(_phase, COMPLEX128),
     cmath.polar: _total(lambda z: (abs(z), _phase(z)), COMPLEX128),

@@ -270,6 +270,23 @@ def _pairwise(ctx: Context, operands: list[tuple[Lazy, Labels]], kept: Labels) -
         operands.append((lazy(ctx, materialise(ctx, contract(ctx, chosen, labels, own))), labels))
 
 
+def _spelt_out(ctx: Context, given: tuple[Any, ...]) -> tuple[str, tuple[Any, ...]]:
+    """The subscripts and operands of an einsum in which a list of numbers follows each operand."""
+
+    def spell(numbers: Any) -> str:
+        letters: dict[Any, str] = dict(enumerate(string.ascii_uppercase + string.ascii_lowercase))
+        letters[...] = "..."
+        labels = fixed(ctx, numbers, "einsum's subscripts")
+        if not isinstance(labels, (tuple, list)) or not all(
+            type(k) in (int, type(...)) and k in letters for k in labels
+        ):
+            raise CompileError("einsum compiles with a string, or with lists of ints")
+        return "".join(letters[k] for k in labels)
+
+    output = f"->{spell(given[-1])}" if len(given) % 2 else ""
+    return ",".join(map(spell, given[1::2])) + output, given[:-1:2]
+
+
 def einsum(
     ctx: Context,
     subscripts: Any,
@@ -280,7 +297,7 @@ def einsum(
     optimize: Any = False,
 ) -> Any:
     if not isinstance(subscripts, str):
-        raise CompileError("einsum compiles with its subscripts as a string")
+        subscripts, operands = _spelt_out(ctx, (subscripts, *operands))
     inputs, arrow, output = subscripts.replace(" ", "").partition("->")
     arrays = [lazy(ctx, operand) for operand in operands]
     if len(inputs.split(",")) != len(arrays):

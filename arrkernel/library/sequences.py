@@ -134,6 +134,10 @@ def getitem(ctx: Context, value: Any, key: Any, /) -> Any:
 def setitem(ctx: Context, value: Any, key: Any, new: Any, /) -> None:
     if isinstance(value, Flat) and (is_number(new) or is_integer(key)):
         value = value.elements
+    elif isinstance(value, Flat) and isinstance(key, slice) and isinstance(new, Tensor):
+        chosen, new = indexing.getitem(ctx, value.elements, key), views.flatten(ctx, new)
+        ctx.require(ctx.b.op("eq", chosen.size, new.size), "values for `flat` would be repeated")
+        value = value.elements
     if not isinstance(value, Tensor):
         raise CompileError(f"changing a {describe(value)} runs as Python")
     indexing.setitem(ctx, value, key, new)

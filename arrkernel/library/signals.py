@@ -10,7 +10,7 @@ import numpy as np
 
 from arrkernel.errors import CompileError
 from arrkernel.ir import BOOL, FLOAT64, INT64, ONE, TRUE, ZERO, Atom, Term
-from arrkernel.library import views
+from arrkernel.library import indexing, views
 from arrkernel.library.arguments import (
     MISSING,
     axes_of,
@@ -249,7 +249,13 @@ def _ranks(ctx: Context, a: Any, v: Any, is_right: bool, descends: Term | None =
     return Lazy(INT64, values.shape, values.astype(dtype).map(rank).at)
 
 
-def searchsorted(ctx: Context, a: Any, v: Any, side: Any = "left") -> Any:
+def searchsorted(ctx: Context, a: Any, v: Any, side: Any = "left", sorter: Any = None) -> Any:
+    if sorter is not None:
+        order = indexing.integer_array(ctx, sorter)
+        require_same_shape(ctx, order.shape, lazy(ctx, a).shape, "`sorter` has another shape")
+        with ctx.b.sweep(order.shape) as sweep:
+            ctx.require((order.at(sweep.indices) >= 0).atom, "`sorter` has a negative index")
+        a = indexing.take(ctx, a, sorter)
     return finish(ctx, _ranks(ctx, a, v, one_of(side, "side", ("left", "right")) == "right"))
 
 

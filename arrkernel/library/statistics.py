@@ -18,6 +18,7 @@ from arrkernel.library.elements import Complex, Element, cast, is_finite, is_nan
 from arrkernel.library.folds import Monoid, Reduction
 from arrkernel.library.lazy import (
     Lazy,
+    broadcast_to,
     lazy,
     materialise,
     require_same_shape,
@@ -85,8 +86,12 @@ def squared_size(x: Element) -> Term:
 def _squares_in_two_passes(over: Reduction, values: Lazy) -> Lazy:
     ctx = over.ctx
     centre = stretched(ctx, lazy(ctx, materialise(ctx, _average(over, values))), values.shape)
+    return _squares_about(over, values, centre)
+
+
+def _squares_about(over: Reduction, values: Lazy, centre: Lazy) -> Lazy:
     spread = lambda x, mean: squared_size(x - mean)
-    return over.sum(zipped(ctx, spread, real_dtype(values.dtype), values, centre))
+    return over.sum(zipped(over.ctx, spread, real_dtype(values.dtype), values, centre))
 
 
 def _squares_in_one_pass(over: Reduction, values: Lazy) -> Lazy:
@@ -134,6 +139,7 @@ def _variance(skips_nan: bool, takes_root: bool) -> Callable[..., Any]:
         keepdims: Any = False,
         *,
         where: Any = True,
+        mean: Any = None,
         correction: Any = None,
     ) -> Any:
         over = _counted(ctx, a, axis, keepdims, where, skips_nan)
@@ -153,7 +159,13 @@ def _variance(skips_nan: bool, takes_root: bool) -> Callable[..., Any]:
             result = (squares / freedom).cast(real_dtype(values.dtype))
             return result.op("sqrt") if takes_root else result
 
-        parts = method(over, values), over.count()
+        if mean is None:
+            squares = method(over, values)
+        elif lazy(ctx, mean).dtype == values.dtype:
+            squares = _squares_about(over, values, broadcast_to(ctx, lazy(ctx, mean), values.shape))
+        else:
+            raise CompileError("a variance compiles with a `mean` of its own dtype")
+        parts = squares, over.count()
         return over.result(zipped(ctx, formula, real_dtype(values.dtype), *parts), out)
 
     return variance

@@ -31,6 +31,7 @@ from arrkernel.library import (
     sequences,
     signals,
     statistics,
+    synonyms,
     ufuncs,
     views,
 )
@@ -53,6 +54,7 @@ TOPICS: Mapping[str, Functions] = {
     "Histograms": histograms.FUNCTIONS,
     "Products": products.FUNCTIONS,
     "Samples and signals": signals.FUNCTIONS,
+    "Other spellings": synonyms.FUNCTIONS,
     "Types and shapes": attributes.FUNCTIONS,
     "Python": operators.FUNCTIONS | sequences.FUNCTIONS | python_builtins.FUNCTIONS,
     "Math": math_module.FUNCTIONS,

@@ -34,7 +34,7 @@ from arrkernel.library.lazy import (
     tensor,
 )
 from arrkernel.library.memory import allocate, replaced
-from arrkernel.library.values import Merged, Tensor, is_number, real_dtype
+from arrkernel.library.values import Merged, Tensor, is_number, real_dtype, type_of
 
 Step = Mapping[int, Atom]
 
@@ -193,9 +193,16 @@ def _is_fortran(ctx: Context, a: Tensor, order: Any) -> bool:
     return order == "F"
 
 
-def reshape(ctx: Context, a: Any, /, shape: Any, order: Any = "C") -> Tensor:
+def reshape(ctx: Context, a: Any, /, shape: Any, order: Any = "C", *, copy: Any = None) -> Tensor:
     a = tensor(ctx, a)
     sizes = _complete_shape(ctx, a.size, integers(ctx, shape))
+    if copy is not None:
+        order = "F" if _is_fortran(ctx, a, order) else "C"
+        if flag(ctx, copy, "copy"):
+            return reshape(ctx, flatten(ctx, a, order), shape, order)
+        if (view := reshape(ctx, a, shape, order)).buffer is not a.buffer:
+            raise WouldRaise("a copy cannot be avoided")
+        return view
     if _is_fortran(ctx, a, order):
         return transpose(ctx, reshaped(ctx, transpose(ctx, a), sizes[::-1]))
     return reshaped(ctx, a, sizes)
@@ -235,6 +242,11 @@ def transpose(ctx: Context, a: Any, axes: Any = None) -> Tensor:
     if len(order) != a.ndim:
         raise WouldRaise("the axes do not match the array")
     return with_axes(a, order[::-1] if axes is None else order)
+
+
+def _transpose_anything(ctx: Context, a: Any, axes: Any = None) -> Any:
+    """A NumPy scalar has the method, and stays a scalar."""
+    return a if issubclass(type_of(a), np.generic) and axes is None else transpose(ctx, a, axes)
 
 
 def moveaxis(ctx: Context, a: Any, source: Any, destination: Any) -> Tensor:
@@ -379,7 +391,7 @@ def part_of(ctx: Context, a: Tensor, part: int) -> Tensor:
 FUNCTIONS: Functions = {
     np.reshape: reshape,
     np.ravel: ravel,
-    np.transpose: transpose,
+    np.transpose: _transpose_anything,
     np.matrix_transpose: matrix_transpose,
     np.moveaxis: moveaxis,
     np.swapaxes: swapaxes,

@@ -216,3 +216,23 @@ def test_a_small_selection_does_not_keep_room_for_every_element():
     selected = compile_function(lambda x: x[x < 3])(np.arange(500))
     assert selected.tolist() == [0, 1, 2]
     assert selected.base.nbytes == selected.nbytes
+
+
+def test_match_compiles_for_values_and_tuples():
+    def classify(codes):
+        total = 0
+        for k, code in enumerate(codes):
+            match code % 3, k > 4:
+                case 0, _:
+                    continue
+                case (1 | 2) as rest, True if rest < code:
+                    total += rest
+                case 1, False:
+                    total *= 2
+                case _, _, _:
+                    return None
+                case other, _ if code == 2:
+                    return total, other
+        return total, 0
+
+    check_call(classify, (np.arange(4, 30),), (np.arange(30)[::-1],))

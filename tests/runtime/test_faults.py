@@ -9,6 +9,7 @@ import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
+import ipywidgets
 import numpy as np
 import pytest
 from jupyter_client.manager import start_new_kernel
@@ -209,3 +210,18 @@ def test_memory_is_flat_over_cells():
     cell = lambda number: run_cell(f"y = x * 2  # {number}", names, target="interpreter")
     names["x"] = np.ones(2)
     assert growth(cell, 80, 150) < 150 * 1000  # Python's line cache keeps each cell's text.
+
+
+def test_calls_from_a_widgets_callback(notebook):
+    notebook.python("x = np.arange(100.0)\ntotals = []\nscaled = ark.jit(lambda x, k: x * k)")
+    slider = ipywidgets.IntSlider()
+
+    def update(change):
+        notebook.names["k"] = change.new
+        notebook.cell("totals.append(scaled(x, k).sum())")
+
+    slider.observe(update, "value")
+    notebook.names["slider"] = slider
+    notebook.cell("y = x * 2\nfor step in (1, 2):\n    slider.value = step\nz = y + totals[-1]")
+    slider.close()
+    assert (notebook["totals"], notebook["z"][1]) == ([4950, 9900], 9902)
