@@ -5,16 +5,16 @@ next to each other       one vector access, reversed if they descend
 a few elements apart     several vector accesses, and shuffles
 the ranks of a filter    the active lanes, packed
 computed from the index  one vector access if they turn out to be consecutive
-anything else            a gather or a scatter
+anything else            a gather or a scatter; without AVX-512, scalar accesses
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from arrkernel import ir
 from arrkernel.cpu import vectors
-from arrkernel.cpu.code import BITS, Code, Value, constant, constants, element_of
+from arrkernel.cpu.code import BITS, NULL, Cell, Code, Value, constant, constants, element_of
 from arrkernel.cpu.context import SCALAR, Context
 from arrkernel.cpu.costs import likely
 from arrkernel.cpu.folds import fold_lanes
@@ -23,6 +23,7 @@ from arrkernel.cpu.uniformity import Pattern, pattern_of
 from arrkernel.ir.algebra import fits
 
 _BYTES_AHEAD = 2048
+_QUEUE_BYTES = 2048
 
 
 class Place:
@@ -30,7 +31,7 @@ class Place:
 
     def __init__(self, context: Context, array: ir.Array, offset: ir.Atom) -> None:
         self.context, self.code, self.gang = context, context.code, context.gang
-        self.array, self.lanes = array, context.gang.lanes
+        self.array, self.offset, self.lanes = array, offset, context.gang.lanes
         self.element = "i8" if array.dtype == ir.BOOL else element_of(array.dtype)
         pointer = context.pointers[array]
         if self.lanes == 1:
@@ -49,7 +50,17 @@ class Place:
         """How many elements past `start` each lane's is."""
         code, (_, stride, irregular) = self.code, self.pattern
         steps = code.mul(vectors.iota(self.lanes), self.context.atom(stride))
-        return code.add(steps, self.context.atom(irregular))
+        found = code.add(steps, self.context.atom(irregular))
+        is_short = stride == 0 and fits(irregular.interval, ir.INT32)
+        return code.resize(found, "i32") if is_short else found
+
+    def _addresses(self) -> Iterator[Value]:
+        """Each lane's address as a scalar, which is quicker than one taken from a vector."""
+        code, (_, stride, irregular) = self.code, self.pattern
+        spilled = _Spilled(code, self.distances()) if irregular != 0 else None
+        for lane in range(self.lanes):
+            distance = spilled.lane(constant(lane)) if spilled else self.context.atom(stride * lane)
+            yield code.offset(self.start, self.element, distance)
 
     def read(self) -> Value:
         self._read_ahead()
@@ -60,18 +71,24 @@ class Place:
         """The hardware's prefetcher falls behind a busy loop, and ignores masked accesses."""
         size, step = self.array.dtype.itemsize, self.step or 0
         is_large = likely(self.array.size) * size >= self.context.tuning.stream_bytes // 4
+        nest = self.context.nest
         is_seen_to = self.is_private or self.array in self.context.prefetched
+        is_seen_to |= nest is not None and (self.array, self.offset) in nest.trailing
         if is_large and 0 < step <= LONGEST_SHUFFLED_STEP and not is_seen_to:
             for line in range(0, self.lanes * step * size, 64):
                 address = self.code.offset(self.start, "i8", _BYTES_AHEAD + line)
-                self.code.call("void", "llvm.prefetch", address, "i32 0", "i32 3", "i32 1")
+                self.code.once(f"call void @llvm.prefetch({address}, i32 0, i32 3, i32 1)")
 
     def _read(self) -> Value:
         code, step, mask = self.code, self.step, self.gang.mask
         if step == 0:
             return self._load(self.start, 1, None)
+        if step == 1 and self.is_private:
+            return self._load(self.start, self.lanes, None)
+        if step == 1 and self.gang.count and self.context.may_read_past(self.array, self.lanes):
+            return code.select(mask, self._load(self.start, self.lanes, None), 0)
         if step == 1:
-            return self._load(self.start, self.lanes, None if self.is_private else mask)
+            return self._load(self.start, self.lanes, mask)
         if step == -1:
             backwards = mask and vectors.reverse(code, mask)
             return vectors.reverse(
@@ -109,6 +126,9 @@ class Place:
             )
         elif step and self._can_shuffle() and self.context.machine.has_avx512:
             self.write_interleaved([value] + [None] * (step - 1))
+        elif self._goes_by_lane():
+            for lane, address in enumerate(self._addresses()):
+                self.store(address, vectors.lane(code, value, lane), None)
         else:
             addresses = code.offset(self.start, self.element, self.distances())
             code.call("void", "llvm.masked.scatter", value, self._aligned(addresses), self._mask())
@@ -165,14 +185,32 @@ class Place:
         """A register at a time: LLVM's own splitting of a compression misaligns a store."""
         code, machine = self.code, self.context.machine
         lanes = min(self.lanes, machine.vector_bytes // max(self.array.dtype.itemsize, 4))
+        queue = _Queue(self) if self._can_queue() else None
         for first in range(0, self.lanes, lanes):
-            picks = range(first, first + lanes)
-            part, kept = vectors.shuffle(code, picks, value), vectors.shuffle(code, picks, flags)
+            part = vectors.shuffle(code, range(first, first + lanes), value)
+            kept = vectors.part_of_mask(code, flags, first, lanes)
             count = vectors.count_lanes(code, kept)
-            filled = code.compare("slt", vectors.iota(lanes, "i32"), code.resize(count, "i32"))
             packed = vectors.compress(code, part, kept, machine, self.context.module.definitions)
-            self.store(address, packed, filled)
+            if queue:
+                queue.add(address, packed, count)
+            else:
+                filled = code.compare("slt", vectors.iota(lanes, "i32"), code.resize(count, "i32"))
+                self.store(address, packed, filled)
             address = code.offset(address, self.element, count)
+
+    def _can_queue(self) -> bool:
+        """Whether the nest writes each element once, and does nothing else with the array."""
+        nest = self.context.nest
+        return (
+            not self.context.machine.has_cheap_masks
+            and nest is not None
+            and self.gang.var in nest.sweep.indices
+            and nest.sweep.free.issuperset(self.pattern.start.variables)
+            and len(nest.touching(self.array)) == 1
+        )
+
+    def _goes_by_lane(self) -> bool:
+        return self.gang.mask is None and not self.context.machine.has_avx512
 
     def _is_from_index(self) -> bool:
         moving = filter(self.context.is_varying, self.pattern.irregular.variables)
@@ -182,11 +220,15 @@ class Place:
         """The first lane's address, and whether the other active lanes' follow it."""
         code, distances = self.code, self.distances()
         first = vectors.lane(code, distances, 0)
-        strays = code.compare("ne", distances, code.add(first, vectors.iota(self.lanes)))
+        run = code.add(first, vectors.iota(self.lanes, first.element))
+        strays = code.compare("ne", distances, run)
         is_run = code.negate(vectors.any_lane(code, vectors.both(code, self.gang.mask, strays)))
         return code.offset(self.start, self.element, first), is_run
 
     def _gather(self) -> Value:
+        if self._goes_by_lane():
+            parts = [self._load(address, 1, None) for address in self._addresses()]
+            return vectors.assemble(self.code, parts)
         addresses = self.code.offset(self.start, self.element, self.distances())
         zeros = self.code.broadcast(constant(0, self.element), self.lanes)
         arguments = self._aligned(addresses), self._mask(), zeros
@@ -221,6 +263,37 @@ class Place:
 
     def _notes(self) -> str:
         return f", align {self.array.dtype.itemsize}" + self.context.module.alias_note(self.array)
+
+
+class _Queue:
+    """A filter's results wait on the stack, where whole vectors can be stored with no mask."""
+
+    def __init__(self, place: Place) -> None:
+        code = self.code = place.code
+        self.element, self.size = place.element, place.array.dtype.itemsize
+        self.buffer = code.stack(f"[{_QUEUE_BYTES + 64} x i8]", 64)
+        self.held, self.end = Cell(code, "i64"), Cell(code, "ptr")  # Where what is held will end.
+        code.prologue += [f"  store i64 0, {self.held.slot}", f"  store {NULL}, {self.end.slot}"]
+        place.context.queues.append(self.flush)
+
+    def add(self, address: Value, packed: Value, count: Value) -> None:
+        code = self.code
+        is_full = code.compare("uge", self.held.get(), _QUEUE_BYTES // self.size)
+        is_apart = code.compare("ne", address, self.end.get())
+        with code.when(code.binary("or", is_full, is_apart), rare=True):
+            self.flush()
+        held = self.held.get()
+        code.store(code.offset(self.buffer, self.element, held), packed, ", align 1")
+        self.end.set(code.offset(address, self.element, count))
+        self.held.set(code.add(held, count))
+
+    def flush(self) -> None:
+        code = self.code
+        size = code.mul(self.held.get(), self.size)
+        with code.when(code.compare("ne", size, 0)):
+            start = code.offset(self.end.get(), "i8", code.sub(0, size))
+            code.call("void", "llvm.memcpy", start, self.buffer, size, "i1 0")
+        self.held.set(0)
 
 
 @dataclass
@@ -310,9 +383,6 @@ def _update_lane_by_lane(context: Context, updates: Sequence[_Update]) -> None:
     """Lanes may name the same element, so they take turns."""
     code, gang = context.code, context.gang
     distances = {place: place.distances() for each in updates for place in each.places}
-    for place in distances:
-        if place.pattern.stride == 0 and fits(place.pattern.irregular.interval, ir.INT32):
-            distances[place] = code.resize(distances[place], "i32")
     needed = [*distances.values(), *(value for each in updates for value in each.values)]
     spilled = {value: _Spilled(code, value) for value in dict.fromkeys(needed)}
 

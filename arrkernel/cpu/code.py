@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -107,6 +107,18 @@ class Code:
         if found is None:
             found = self._known[instruction] = self.assign(element, lanes, instruction)
         return found
+
+    def shared(self, key: str, write: Callable[[], Value]) -> Value:
+        """A pure value of several instructions."""
+        if key not in self._known:
+            self._known[key] = write()
+        return self._known[key]
+
+    def once(self, instruction: str) -> None:
+        """An instruction with no result, which is useless if it has just run."""
+        if instruction not in self._known:
+            self._known[instruction] = NULL
+            self.emit(instruction)
 
     def call(self, result: str, function: str, *arguments: Value | str, lanes: int = 1) -> Value:
         call = f"call {type_of(result, lanes)} @{function}({', '.join(map(str, arguments))})"

@@ -16,10 +16,12 @@ from typing import Any, NamedTuple
 from arrkernel import ir
 from arrkernel.cpu.code import Code, Value, constant, element_of
 from arrkernel.cpu.engine import Support
+from arrkernel.cpu.memory import PADDING
 from arrkernel.cpu.ownership import Pointer, Slots
 from arrkernel.cpu.planner import Planner
 from arrkernel.cpu.reshaping import Reshaper
 from arrkernel.cpu.scalars import Arithmetic, is_math
+from arrkernel.cpu.sharing import Sharing
 from arrkernel.cpu.tuning import Tuning
 from arrkernel.cpu.uniformity import varying_in
 
@@ -44,6 +46,7 @@ class Gang:
     mask: Value | None = None  # The active lanes, unless all are.
     count: Value | None = None  # How many those are, if they are the first ones.
     streams: frozenset[ir.Stmt] = frozenset()  # Stores that are aligned and bypass the cache.
+    is_whole: bool = False  # Whether every lane, active or not, is a point of the sweep.
 
     def narrowed(self, mask: Value) -> Gang:
         return replace(self, mask=mask, count=None, streams=frozenset())
@@ -128,7 +131,10 @@ class Context(ABC):
         self.ranks: dict[ir.Atom, Rank] = {}
         self.from_index: set[ir.Var] = set()  # Varying values that depend on no varying data.
         self.prefetched: set[ir.Array] = set()  # Those that the nest has statements to fetch.
-        self.aligned: set[ir.Array] = set()  # Arrays that start a cache line.
+        self.nest: Sharing | None = None  # The innermost sweep around.
+        self.last_points: dict[ir.Var, ir.Atom] = {}  # Of the indices of the sweeps around.
+        self.queues: list[Callable[[], None]] = []  # What the innermost nest must flush at its end.
+        self.aligned: set[ir.Array] = set()  # Ours: they start a cache line, and end in padding.
 
     @abstractmethod
     def block(self, block: ir.Block, after: Callable[[ir.Stmt], None] | None = None) -> list[Any]:
@@ -189,12 +195,26 @@ class Context(ABC):
         """Combine under the gang's mask, or in scalar code if there is nothing but scalars."""
         if operator.primitive:
             dtype = operator.left[0].dtype
-            return [self.arithmetic.plain(operator.primitive, dtype, [left[0], right[0]])]
+            return [self.arithmetic.combine(operator.primitive, dtype, left[0], right[0])]
         self.values.update(zip(operator.left + operator.right, (*left, *right), strict=True))
         lanes = max(value.lanes for value in (*left, *right))
         is_scalar = lanes == 1 and not any(map(self.is_varying, operator.free))
         with self.changed(gang=SCALAR if is_scalar else self.gang, may_thread=False):
             return [self.code.broadcast(v, max(lanes, v.lanes)) for v in self.block(operator.body)]
+
+    def may_read_past(self, array: ir.Array, lanes: int) -> bool:
+        """Whether a vector that starts in the array is better loaded whole than under a mask."""
+        is_padded = array in self.aligned and lanes * array.dtype.itemsize <= PADDING
+        return is_padded and not self.machine.has_cheap_masks
+
+    def is_always_inside(self, access: ir.Load) -> bool:
+        """Whether an access would be in bounds at every point, even where a branch skips it."""
+        for at, size in zip(access.indices, access.array.shape):
+            rising = (v for v in at.variables if at.coefficient(v).interval[0] >= 0)
+            highest = at.substitute({v: self.last_points.get(v, v) for v in rising})
+            if at.interval[0] < 0 or (size - highest).interval[0] < 1:
+                return False
+        return True
 
     def should_stream(self, array: ir.Array) -> bool:
         """Whether an array is too large to be worth caching as it is written, and is aligned."""

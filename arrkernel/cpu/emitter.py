@@ -5,6 +5,7 @@ disagree about a loop, it goes on until the last of them has finished.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from arrkernel import ir
@@ -13,6 +14,7 @@ from arrkernel.cpu.access import Place, Stores
 from arrkernel.cpu.code import Cell, Value, constant, element_of
 from arrkernel.cpu.context import FIRST_CHECK, Context, Module
 from arrkernel.cpu.costs import Lanes, likely_extents
+from arrkernel.cpu.memory import PADDING
 from arrkernel.cpu.nests import Nest
 from arrkernel.cpu.ownership import Lifetimes, Pointer
 from arrkernel.cpu.planner import Plan
@@ -83,7 +85,10 @@ class Emitter(Context):
             case ir.Op():
                 self._op(s)
             case ir.Load():
-                self.values[s.result] = Place(self, s.array, self.planner.costs.offset(s)).read()
+                place, gang = Place(self, s.array, self.planner.costs.offset(s)), self.gang
+                if gang.mask and gang.is_whole and place.step and self.is_always_inside(s):
+                    place.gang = replace(gang, mask=None)
+                self.values[s.result] = place.read()
             case ir.Store():
                 self.stores.store(s)
             case ir.Accumulate():
@@ -163,7 +168,7 @@ class Emitter(Context):
     def _prefetch(self, s: Prefetch) -> None:
         size = s.array.dtype.itemsize
         offset = self.atom(s.offset * size, at_first_lane=True)
-        if offset.lanes > 1 or self.gang.lanes == 1:
+        if offset.lanes > 1:
             return
         start = self.code.offset(self.pointers[s.array].address, "i8", offset)
         for line in range(0, self.gang.lanes * size, 64):
@@ -179,7 +184,7 @@ class Emitter(Context):
         fits_stack = most <= min(self.tuning.stack_bytes, self.stack_left)
         if not escapes and fits_stack and array not in self.module.histograms:
             self.stack_left -= most
-            pointer = Pointer(code.stack(f"[{most} x i8]", 64), lanes=lanes)
+            pointer = Pointer(code.stack(f"[{most + PADDING} x i8]", 64), lanes=lanes)
         elif not escapes and self.depth and (self.outermost or most <= _KEPT_BYTES):
             pointer = Pointer(self._reuse(self._bytes(array, width)), lanes=lanes)
         else:

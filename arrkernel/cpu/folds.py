@@ -1,15 +1,12 @@
 """The running state of folds and scans, in scalar code, under lanes and across them."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 
 from arrkernel import ir
 from arrkernel.cpu import vectors
 from arrkernel.cpu.code import Value, constant
 from arrkernel.cpu.context import Context, Gang, Rank
-from arrkernel.cpu.sharing import definition
-from arrkernel.ir.algebra import fits
 
 
 class Running:
@@ -26,19 +23,10 @@ class Running:
         initial = initial or context.atoms(operator.neutral)
         self.cells = [self.code.cell(value, lanes) for value in initial]
 
-    def absorb(
-        self,
-        values: Sequence[Value],
-        mask: Value | None = None,
-        shortcut: tuple[ir.Operator, Value] | None = None,
-    ) -> None:
-        """Lanes outside the mask keep their totals. A `shortcut` is an operator for all steps but
-        the first, and whether this is the first."""
+    def absorb(self, values: Sequence[Value], mask: Value | None = None) -> None:
+        """Lanes outside the mask keep their totals."""
         before = [cell.get() for cell in self.cells]
-        after = self.context.apply(shortcut[0] if shortcut else self.operator, before, values)
-        if shortcut:
-            is_first = self.code.freeze(self.code.broadcast(shortcut[1], self.cells[0].lanes))
-            after = [self.code.select(is_first, *pair) for pair in zip(values, after)]
+        after = self.context.apply(self.operator, before, values)
         for cell, old, new in zip(self.cells, before, after):
             cell.set(self.code.select(mask, new, old))
 
@@ -60,23 +48,23 @@ class ByRegister(Running):
             for first in range(0, lanes, each)
         }
 
-    def absorb(
-        self,
-        values: Sequence[Value],
-        mask: Value | None = None,
-        shortcut: tuple[ir.Operator, Value] | None = None,
-    ) -> None:
+    def absorb(self, values: Sequence[Value], mask: Value | None = None) -> None:
         for picks, part in self.parts.items():
-
-            def cut(value: Value, picks: range = picks) -> Value:
-                return value if value.lanes == 1 else vectors.shuffle(self.code, picks, value)
-
+            cut = partial(vectors.part, self.code, picks)
             with self.context.changed(gang=Gang(len(picks))):
-                part.absorb([*map(cut, values)], mask and cut(mask), shortcut)
+                part.absorb([*map(cut, values)], mask and cut(mask))
 
     def totals(self) -> list[Value]:
         columns = zip(*(part.totals() for part in self.parts.values()))
         return [vectors.concatenate(self.code, column) for column in columns]
+
+
+def by_register(context: Context, operator: ir.Operator, lanes: int) -> Running:
+    each = context.machine.vector_bytes // max(var.dtype.itemsize for var in operator.left)
+    is_harmless = all(isinstance(s, ir.Op) and ir.OPS[s.op].cost == 1 for s in operator.body.body)
+    if lanes > each and is_harmless and not operator.primitive and not operator.free:
+        return ByRegister(context, operator, lanes, each)
+    return Running(context, operator, lanes)
 
 
 class CompensatedSum(Running):
@@ -101,32 +89,6 @@ class CompensatedSum(Running):
 
 def is_float_sum(operator: ir.Operator) -> bool:
     return operator.primitive == "add" and operator.left[0].dtype.kind == "f"
-
-
-def without_ties(sweep: ir.Sweep, fold: ir.Fold) -> ir.Operator | None:
-    """The operator of an `argmin` or the like, for a total that holds an earlier point's position.
-
-    It breaks ties by asking whether the new position is the lower, and in order it never is.
-    """
-    operator = fold.operator
-    if operator.primitive or len(sweep.indices) > 1:
-        return None
-    ops = {s.result: s for s in operator.body.body if isinstance(s, ir.Op)}
-    for value, old, new, kept in zip(
-        fold.values, operator.left, operator.right, operator.body.results
-    ):
-        cast, choice = definition(sweep, value, "cast"), isinstance(kept, ir.Var) and ops.get(kept)
-        source = cast.args[0] if cast else value
-        is_position = source is sweep.indices[0] and value.dtype.kind == "i"
-        if not (is_position and fits(source.interval, value.dtype) and choice):
-            continue
-        tests = [s for s in ops.values() if s.op == "lt" and s.args == (new, old)]
-        if tests and choice.op == "select" and set(choice.args[1:]) == {old, new}:
-            b, rest = ir.Builder(), tuple(s for s in operator.body.body if s not in tests)
-            known = dict.fromkeys([test.result for test in tests], ir.FALSE)
-            body = b.block(partial(ir.inline, b, ir.Block(rest, operator.body.results), known))
-            return replace(operator, body=body)
-    return None
 
 
 def fold_lanes(

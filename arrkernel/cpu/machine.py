@@ -39,6 +39,11 @@ class Machine:
         return self.has("avx512dq") and self.has("avx512vl")
 
     @property
+    def has_cheap_masks(self) -> bool:
+        """Elsewhere a masked load or store takes ten or more cycles, or a branch for each lane."""
+        return self.has_avx512
+
+    @property
     def has_fma(self) -> bool:
         return self.has("fma") or not self.is_x86
 

@@ -34,8 +34,11 @@ declare ptr @ark_out_of_memory(i64) nounwind cold
 _EXPORTS = ["ark_allocate", "ark_free", "ark_adopt", "ark_out_of_memory"]
 _HANDLER_FUNCTIONS = ["numpy_malloc", "numpy_calloc", "numpy_realloc", "numpy_free"]
 
+PADDING = 128
+"""So many bytes past a block may be read, which spares a vector's last load its mask."""
+
 _CLASSES = 256
-_HUGE_PAGE = 2 << 20
+_PAGE, _HUGE_PAGE = 4096, 2 << 20
 _LARGEST_REQUEST = 1 << 60
 
 
@@ -234,18 +237,25 @@ refuse:
   ret ptr null
 }}
 
-; A big block starts in a huge page, each at another offset. Equal offsets would make the streams
-; of one loop compete for cache sets, and its loads wait for unrelated stores.
+; A core first compares addresses by their place in a page, so a load waits for an unrelated store
+; that is a few lines ahead in another array: three times slower, if the store streams. NumPy's long
+; arrays start pages, so ours start well inside, and far from each other. Big ones get huge pages.
 define internal ptr @make_block(i64 %capacity, ptr %list) nounwind {{
   %big = icmp uge i64 %capacity, {_HUGE_PAGE}
-  %slack = select i1 %big, i64 {_HUGE_PAGE - 1}, i64 63
-  %made = atomicrmw add ptr {pool("blocks_made")}, i64 1 monotonic
-  %spread = mul i64 %made, {64 * 89}
-  %colours = select i1 %big, i64 {2**15 - 1}, i64 0
-  %colour = and i64 %spread, %colours
-  %offset = add i64 %colour, 64
+  %long = icmp uge i64 %capacity, {16 * _PAGE}
+  %small_slack = select i1 %long, i64 {_PAGE - 1}, i64 63
+  %slack = select i1 %big, i64 {_HUGE_PAGE - 1}, i64 %small_slack
+  %counts = zext i1 %long to i64
+  %made = atomicrmw add ptr {pool("blocks_made")}, i64 %counts monotonic
+  %shuffled = mul i64 %made, 3
+  %colour = and i64 %shuffled, 7
+  %colour_bytes = select i1 %big, i64 {_PAGE + 384}, i64 384
+  %spread = mul i64 %colour, %colour_bytes
+  %coloured = add i64 %spread, 1024
+  %offset = select i1 %long, i64 %coloured, i64 64
   %span = add i64 %capacity, %offset
-  %size = add i64 %span, %slack
+  %padded = add i64 %span, {PADDING}
+  %size = add i64 %padded, %slack
   %allocation = call ptr @malloc(i64 %size)
   %failed = icmp eq ptr %allocation, null
   br i1 %failed, label %refuse, label %place

@@ -1,4 +1,8 @@
-"""The loops of a sweep, or of a range of one of its axes, on one thread."""
+"""The loops of a sweep, or of a range of one of its axes, on one thread.
+
+A step with fewer points than lanes is masked. Where masks are slow, it rather *steps back* until
+all its lanes are points, and repeats those that are not new; or else it runs as scalar code.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -7,27 +11,28 @@ from functools import partial
 from arrkernel import ir
 from arrkernel.cpu import vectors
 from arrkernel.cpu.code import Value, constant
-from arrkernel.cpu.context import Context, Gang
+from arrkernel.cpu.context import SCALAR, Context, Gang
 from arrkernel.cpu.costs import counted_flag, likely_extents
 from arrkernel.cpu.folds import (
-    ByRegister,
     CompensatedSum,
     Running,
+    by_register,
     count_flags,
     fold_lanes,
     is_float_sum,
     scan_lanes,
-    without_ties,
 )
-from arrkernel.cpu.planner import Plan, Tail
+from arrkernel.cpu.planner import Plan, Tail, can_repeat_points, suits_scalar_code
 from arrkernel.cpu.ragged import Window
 from arrkernel.cpu.readahead import Prefetch
+from arrkernel.cpu.searches import Best, search_of
 from arrkernel.cpu.sharing import definition, joins_of
 from arrkernel.ir.values import age
 
 _PLAIN_RUN = 32  # Terms that a float sum adds before it settles.
 _PLAIN_PRODUCTS = 4096  # BLAS, too, adds up a matrix product plainly.
 _SHORTEST_ALIGNED_ROW = 1024  # Bytes. Shorter rows are mostly partial cache lines.
+_MOST_SCALAR_POINTS = 8
 
 
 class Nest:
@@ -47,6 +52,7 @@ class Nest:
         if part is not None and plan.thread_axis is not None:
             self.ranges[plan.thread_axis] = part
         self.outer_mask = context.gang.mask
+        self.new_lanes: Value | None = None  # In a step that repeats points.
         self.varying = context.varying_in(sweep)
         self.folds = [self._start_fold(fold) for fold in sweep.folds]
         self.ready_after: dict[ir.Stmt, list[ir.Fold]] = {}
@@ -74,12 +80,22 @@ class Nest:
         context = self.context
         repeats = context.repeats * math.prod(likely_extents(self.sweep)) / self.plan.width
         fetches = (s.array for s in self.sharing.statements if isinstance(s, Prefetch))
+        last_points = {
+            var: extent - 1
+            for var, extent in zip(self.sweep.indices, self.sweep.extents)
+            if not any(map(context.is_varying, extent.variables))
+        }
         with context.changed(
             repeats=repeats,
             outermost=context.outermost or self.sweep,
             prefetched=context.prefetched.union(fetches),
+            nest=self.sharing,
+            last_points=context.last_points | last_points,
+            queues=[],
         ):
             self._loop(0)
+            for flush in context.queues:
+                flush()
         results = []
         for fold, running in zip(self.sweep.folds, self.folds):
             totals = running.totals()
@@ -102,14 +118,10 @@ class Nest:
             is_product = definition(self.sweep, fold.values[0], "dot_mul") is not None
             if most > (_PLAIN_PRODUCTS if is_product else 2 * _PLAIN_RUN):
                 return CompensatedSum(self.context, fold.operator, lanes)
-        operator = fold.operator
-        each = self.context.machine.vector_bytes // max(v.dtype.itemsize for v in operator.left)
-        is_harmless = all(
-            isinstance(s, ir.Op) and ir.OPS[s.op].cost == 1 for s in operator.body.body
-        )
-        if lanes > each and is_harmless and not operator.primitive and not operator.free:
-            return ByRegister(self.context, operator, lanes, each)
-        return Running(self.context, operator, lanes)
+        if search := search_of(self.sweep, fold):
+            steps = likely_extents(self.sweep)[0] // self.plan.width
+            return Best(self.context, search, lanes, *self.ranges[0], steps)
+        return by_register(self.context, fold.operator, lanes)
 
     def _scan(self, scan: ir.Scan, carry: Running) -> None:
         context = self.context
@@ -127,20 +139,15 @@ class Nest:
     def _absorb(self, fold: ir.Fold, running: Running) -> None:
         context, gang = self.context, self.context.gang
         values = context.atoms(fold.values)
-        if self.has_lanes and (flag := counted_flag(self.sweep, fold)) is not None:
-            count_flags(context, flag, running)
-        elif self.has_lanes and not fold.operator.commutes:
-            running.absorb(fold_lanes(context, fold.operator, values, gang))
-        else:
-            mask = None if gang.mask == self.outer_mask else gang.mask
-            # A first step that aligns a store would miss some lanes.
-            may_align = self.has_lanes and self._long_stores(0)
-            if (ascending := without_ties(self.sweep, fold)) and not may_align:
-                at = context.atom(self.sweep.indices[0], at_first_lane=True)
-                is_first = self.code.compare("eq", at, self.ranges[0][0])
-                running.absorb(values, mask, (ascending, is_first))
+        if self.new_lanes and fold.operator.primitive not in ("min", "max"):
+            gang = gang.narrowed(self.new_lanes)
+        with context.changed(gang=gang):
+            if self.has_lanes and (flag := counted_flag(self.sweep, fold)) is not None:
+                count_flags(context, flag, running)
+            elif self.has_lanes and not fold.operator.commutes:
+                running.absorb(fold_lanes(context, fold.operator, values, gang))
             else:
-                running.absorb(values, mask)
+                running.absorb(values, None if gang.mask == self.outer_mask else gang.mask)
 
     def _point(self) -> None:
         """A fold takes its values as soon as they exist, so that they need not hold registers."""
@@ -203,23 +210,19 @@ class Nest:
         context, code, width = self.context, self.code, self.plan.width
         var, (begin, end) = self.sweep.indices[axis], self.ranges[axis]
         # Left to itself, LLVM would turn a uniform condition into a mask anew at every step.
-        for flag in sorted(
-            (v for v in self.sweep.free if isinstance(v, ir.Var) and v.dtype == ir.BOOL), key=age
-        ):
+        flags = (v for v in self.sweep.free if isinstance(v, ir.Var) and v.dtype == ir.BOOL)
+        for flag in sorted(flags, key=age) if context.machine.has_avx512 else ():
             code.broadcast(context.values[flag], width)
         leader = self._store_to_align(axis)
         streams = [s for s in self._long_stores(axis) if self._streams_with(s, leader)]
+        streams += self._aligned_streams(axis) if leader is None else []
 
         def step(first: Value, count: Value | None = None) -> None:
             if count is None:
-                gang = Gang(width, var, first, streams=frozenset(streams))
+                gang = Gang(width, var, first, streams=frozenset(streams), is_whole=True)
+                self._run_gang(gang, inside)
             else:
-                mask = vectors.first_lanes(code, count, width, context.machine)
-                gang = Gang(width, var, first, mask, count)
-            context.values[var] = code.add(first, vectors.iota(width))
-            context.from_index.add(var)
-            with context.changed(gang=gang):
-                inside()
+                self._partial_step(axis, first, count, inside)
 
         def full_steps(first: Value) -> Value:
             rest = code.sub(end, code.binary("and", code.sub(end, first), width - 1))
@@ -246,7 +249,7 @@ class Nest:
                 step(at)
         elif begin.is_constant and end.is_constant:
             whole, rest = divmod(int(end.name), width)
-            if whole and self.plan.tail is Tail.MASKED:
+            if whole and self.plan.tail is Tail.MERGED:
                 with code.counted(begin, end, width) as at:
                     step(at, code.least(code.sub(end, at), width))
                 return
@@ -254,13 +257,59 @@ class Nest:
                 full_steps(begin)
             if rest:
                 step(constant(whole * width), constant(rest))
-        elif self.plan.tail is Tail.MASKED:
+        elif self.plan.tail is Tail.MERGED:
             with code.counted(begin, end, width) as at:
                 step(at, code.least(code.sub(end, at), width))
         else:
             remainder = full_steps(begin)
             with code.when(code.compare("slt", remainder, end)):
                 step(remainder, code.sub(end, remainder))
+
+    def _run_gang(self, gang: Gang, inside: Callable[[], None]) -> None:
+        assert gang.var is not None and gang.first is not None
+        self.context.values[gang.var] = self.code.add(gang.first, vectors.iota(gang.lanes))
+        self.context.from_index.add(gang.var)
+        with self.context.changed(gang=gang):
+            inside()
+
+    def _masked_gang(self, axis: int, first: Value, count: Value) -> Gang:
+        mask = vectors.first_lanes(self.code, count, self.plan.width, self.context.machine)
+        return Gang(self.plan.width, self.sweep.indices[axis], first, mask, count)
+
+    def _partial_step(
+        self, axis: int, first: Value, count: Value, inside: Callable[[], None]
+    ) -> None:
+        context, code, plan, extent = self.context, self.code, self.plan, self.sweep.extents[axis]
+        span = -(-int(count.name) // plan.unit) * plan.unit if count.is_constant else plan.width
+        avoids_masks = not context.machine.has_cheap_masks and extent.interval[1] > span
+        if avoids_masks and extent.interval[0] >= span and can_repeat_points(self.sharing):
+            self._step_back(axis, first, count, span, inside)
+        elif avoids_masks and self._ends_in_scalar_code():
+            with code.counted(first, code.add(first, count)) as at, context.changed(gang=SCALAR):
+                context.values[self.sweep.indices[axis]] = at
+                inside()
+        else:
+            self._run_gang(self._masked_gang(axis, first, count), inside)
+
+    def _ends_in_scalar_code(self) -> bool:
+        plan = self.plan
+        is_rest = plan.tail is not Tail.MERGED and plan.lane_axis == plan.order[-1]
+        is_light = suits_scalar_code(self.sharing) and not joins_of(self.sweep)
+        return is_rest and is_light and plan.width <= _MOST_SCALAR_POINTS
+
+    def _step_back(
+        self, axis: int, first: Value, count: Value, span: int, inside: Callable[[], None]
+    ) -> None:
+        """Run `span` points, among which are the `count` new ones from `first` on."""
+        code, width = self.code, self.plan.width
+        start = code.least(first, self.context.atom(self.sweep.extents[axis] - span))
+        gang = Gang(width, self.sweep.indices[axis], start, is_whole=True)
+        if span < width:  # LLVM drops the registers that a constant mask leaves idle.
+            gang = self._masked_gang(axis, start, constant(span))
+        position = code.add(vectors.iota(width, "i32"), code.resize(code.sub(start, first), "i32"))
+        self.new_lanes = code.compare("ult", position, code.resize(count, "i32"))
+        self._run_gang(gang, inside)
+        self.new_lanes = None
 
     # Alignment
 
@@ -306,6 +355,27 @@ class Nest:
         if leader is None or not should_stream(leader.array):
             return False
         return should_stream(s.array) and offset(s) == offset(leader)
+
+    def _aligned_streams(self, axis: int) -> list[ir.Store]:
+        """The stores to large arrays of short rows or of records, if each step's are aligned."""
+        context, sweep, plan = self.context, self.sweep, self.plan
+        if axis != plan.order[-1] or not self.sharing.is_innermost:
+            return []
+        position: ir.Atom = ir.ZERO
+        for each in plan.order:
+            position = position * sweep.extents[each] + sweep.indices[each]
+        is_even = len(plan.order) == 1 or plan.tail is Tail.NONE
+        found = []
+        for s in sweep.body.body:
+            if is_even and isinstance(s, ir.Store) and context.should_stream(s.array):
+                offset, size = context.planner.costs.offset(s), s.array.dtype.itemsize
+                step = offset.coefficient(sweep.indices[axis])
+                field = offset - position * step
+                is_dense = isinstance(step, ir.Const) and isinstance(field, ir.Const)
+                is_whole = plan.width * size % context.machine.vector_bytes == 0
+                if is_dense and is_whole and 0 <= field.interval[0] < step.interval[0]:
+                    found.append(s)
+        return found
 
     def _to_boundary(self, s: ir.Store) -> Value:
         """How many elements a store is short of a boundary between vectors."""

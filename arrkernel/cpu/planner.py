@@ -23,14 +23,15 @@ from arrkernel.cpu.uniformity import varies, varying_in
 _MOST_LANES = 64
 MOST_PRIVATE_BYTES = 1 << 20
 _MOST_WIDENED_STATEMENTS = 128
+SMALL_BODY = 32  # Statements. Another copy of so few compiles quickly.
 
 
 class Tail(Enum):
     """What a vector loop does about an extent that is no multiple of its width."""
 
     NONE = "none"  # It is one.
-    MASKED = "masked"  # Every step is masked: the least code.
-    SEPARATE = "separate"  # Full steps, and a masked copy of the body for the rest.
+    MERGED = "merged"  # Every step may be a partial one: the least code.
+    SEPARATE = "separate"  # Full steps, and another copy of the body for the rest.
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Plan:
     cycles: float
     lane_axis: int | None = None
     width: int = 1
+    unit: int = 1  # The width before any widening.
     tail: Tail = Tail.NONE
     is_hot: bool = False
     thread_axis: int | None = None
@@ -79,7 +81,8 @@ class Planner:
                 is_hot = plan.cycles * repeats >= self.tuning.hot_cycles
                 if is_hot and sweep not in self.given:
                     plan = self.widened(sweep, plan)
-                plan = replace(plan, tail=self._tail(sweep, plan, is_hot), is_hot=is_hot)
+                tail = plan.tail if plan.tail is Tail.MERGED else self._tail(sweep, plan, is_hot)
+                plan = replace(plan, tail=tail, is_hot=is_hot)
         shared = self._choose_threads(sweep, plan) if may_thread and plan.cycles else plan
         return plan if shared.histograms and under.width > 1 else shared
 
@@ -100,15 +103,27 @@ class Planner:
         longest = sweep.extents[axis].interval[1]
         if longest < 2 or not sharing.allows_lanes(axis):
             return None
+        has_branches = any(isinstance(s, ir.If) for s in sharing.statements)
+        if longest < 4 and has_branches and not self.tuning.machine.has_cheap_masks:
+            return None
         prefixes = [result for scan in sweep.scans for result in scan.results]
         varying = varying_in(sweep.body, [var, *prefixes])
         width = min(self._natural_width(sharing, varying), 1 << (longest - 1).bit_length())
+        if longest < width and self._avoids_masks(sharing, axis):
+            width //= 2
         shapes = (s.array.shape for s in sharing.statements if isinstance(s, ir.Alloc))
         if any(varies(shape, varying) for shape in shapes):
             return None
         if _private_bytes(sharing) * width > MOST_PRIVATE_BYTES:
             return None
-        return Plan(order, self.costs.lifted(sweep, axis, Lanes(width, var, varying)), axis, width)
+        cycles = self.costs.lifted(sweep, axis, Lanes(width, var, varying))
+        return Plan(order, cycles, axis, width, width)
+
+    def _avoids_masks(self, sharing: Sharing, axis: int) -> bool:
+        """Whether a short axis is better off with two narrow steps than with one masked one."""
+        is_fixed = isinstance(sharing.sweep.extents[axis], ir.Const)
+        is_plain = is_fixed and suits_scalar_code(sharing) and can_repeat_points(sharing)
+        return is_plain and not self.tuning.machine.has_cheap_masks
 
     def _natural_width(self, sharing: Sharing, varying: set[ir.Binder]) -> int:
         """The narrowest type fills a register, unless the widest would then need more than two."""
@@ -143,8 +158,12 @@ class Planner:
             return Tail.NONE
         is_small = sharing.is_innermost and len(sharing.statements) <= _MOST_WIDENED_STATEMENTS
         is_long = isinstance(extent, ir.Const) or likely_extents(sweep)[plan.lane_axis] > 4 * width
-        masks_are_cheaper = self.tuning.machine.has_avx512 and not (is_hot and is_small and is_long)
-        return Tail.MASKED if extent.interval[1] <= width or masks_are_cheaper else Tail.SEPARATE
+        if self.tuning.machine.has_cheap_masks:
+            is_merged = not (is_hot and is_small and is_long)
+        else:
+            is_merged = not (is_hot and is_small) and extent.interval[0] >= width
+            is_merged = is_merged and can_repeat_points(sharing)
+        return Tail.MERGED if extent.interval[1] <= width or is_merged else Tail.SEPARATE
 
     def widened(self, sweep: ir.Sweep, plan: Plan) -> Plan:
         """The plan with several registers to a value, if that lets dependent ops overlap."""
@@ -212,6 +231,25 @@ class Planner:
         cycles = self.cheapest(inner).cycles * around.width
         can_share = self.sharing(inner).histograms(0) is not None
         return can_share and cycles >= 8 * self.tuning.thread_cycles
+
+
+def suits_scalar_code(sharing: Sharing) -> bool:
+    """Whether a few points run well one by one, and that copy of the body is cheap."""
+    has_math = any(isinstance(s, ir.Op) and is_math(s) for s in sharing.statements)
+    return sharing.is_innermost and len(sharing.statements) <= SMALL_BODY and not has_math
+
+
+def can_repeat_points(sharing: Sharing) -> bool:
+    """Whether running a point twice does no harm, provided that the folds take it in once."""
+    if sharing.sweep.scans or sharing.scatters or sharing.updates:
+        return False
+    read: set[ir.Array] = set()
+    written: set[ir.Array] = set()
+    for s in sharing.statements:
+        if isinstance(s, ir.Load | ir.Store | RowCopy):
+            is_write = s.is_back if isinstance(s, RowCopy) else isinstance(s, ir.Store)
+            (written if is_write else read).add(s.array)
+    return sharing.aliases.closure(written & sharing.outer_arrays).isdisjoint(read)
 
 
 def _has_long_latency(s: ir.Stmt) -> bool:

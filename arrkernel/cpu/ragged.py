@@ -8,14 +8,16 @@ they belong to, and each row then only folds its part of the window.
 from dataclasses import replace
 
 from arrkernel import ir
-from arrkernel.cpu.code import constant, element_of
+from arrkernel.cpu.code import constant
 from arrkernel.cpu.context import Context
 from arrkernel.cpu.costs import likely_extents
 from arrkernel.cpu.folds import CompensatedSum, Running, is_float_sum
+from arrkernel.cpu.memory import PADDING
 from arrkernel.cpu.ownership import Pointer
+from arrkernel.cpu.planner import Tail
 
 _WINDOW = 512
-_LONGEST_MEAN_ROW = 128
+_LONGEST_SCALAR_ROW, _LONGEST_MEAN_ROW = 8, 128
 _FEWEST_STATEMENTS = 4
 
 
@@ -33,6 +35,11 @@ class Window:
             for fold in row.folds
         ]
         self.filling, self.folding = self._filling(), self._folding()
+        plan = context.planner.cheapest(self.folding)
+        if plan.lane_axis is not None and not context.machine.has_cheap_masks:
+            # Every branch on a row's length is a misprediction.
+            plan = replace(context.planner.widened(self.folding, plan), tail=Tail.MERGED)
+            context.planner.given[self.folding] = plan
 
     @staticmethod
     def open(context: Context, rows: ir.Sweep, row: ir.Sweep) -> "Window | None":
@@ -41,6 +48,8 @@ class Window:
             return None
         mean = max(row.segment.total.estimate() // likely_extents(rows)[-1], 1)
         if mean > _LONGEST_MEAN_ROW or len(row.body.body) < _FEWEST_STATEMENTS or not row.folds:
+            return None
+        if mean <= _LONGEST_SCALAR_ROW and context.module.reshaper.suits_scalar_code(row):
             return None
         written = context.planner.aliases.closure(ir.effects(rows).writes)
         window = Window(context, row, mean)
@@ -64,18 +73,19 @@ class Window:
                     b.store(buffer, sweep.indices, value)
         return b.statements[0]
 
-    def _folding(self) -> ir.Stmt:
+    def _folding(self) -> ir.Sweep:
         b = ir.Builder()
         with b.sweep([self.piece]) as sweep:
             at = [self.skipped + sweep.indices[0]]
             for fold, buffers in zip(self.row.folds, self.buffers):
                 sweep.folds.append(replace(fold, values=tuple(b.load(x, at) for x in buffers)))
+        assert isinstance(b.statements[0], ir.Sweep)
         return b.statements[0]
 
     def _allocate(self) -> None:
         code = self.context.code
         for buffer in (buffer for group in self.buffers for buffer in group):
-            address = code.stack(f"[{_WINDOW} x {element_of(buffer.dtype)}]", 64)
+            address = code.stack(f"[{_WINDOW * buffer.dtype.itemsize + PADDING} x i8]", 64)
             self.context.pointers[buffer] = Pointer(address)
             self.context.aligned.add(buffer)
         self.held_first, self.held_count = code.cell(constant(0)), code.cell(constant(0))

@@ -1,7 +1,8 @@
 """Fetching the next rows while the present ones are worked on.
 
 A nest that makes several passes over a row leaves memory idle during all but the first, and the
-hardware's prefetcher does not run far enough ahead to make up for it.
+hardware's prefetcher does not run far enough ahead to make up for it. Nor can it guess the rows
+that an array of indices picks.
 """
 
 from collections.abc import Callable
@@ -9,11 +10,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from arrkernel import ir
+from arrkernel.cpu.costs import likely
+from arrkernel.cpu.sharing import Access, arrays_of
 from arrkernel.cpu.staging import RowCopy
 from arrkernel.optimise.structure import counters
 
 _NEAREST_BYTES = 2048  # Anything nearer would not arrive in time.
 _LONGEST_ROW_BYTES = 1 << 17
+_PICKS_AHEAD = 8
+_LINE, _MOST_LINES = 64, 5  # Of a picked row. The hardware then follows it.
+
+_HARMLESS = {"cast", "add", "sub", "mul", "lt", "le", "select", "min", "max"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +67,41 @@ def read_ahead(
         return sweep
     changed = replace(host, body=replace(host.body, body=(*fetches, *host.body.body)))
     return _replaced(sweep, host, changed)
+
+
+def read_picked_rows_ahead(sweep: ir.Sweep, aliases: ir.Aliases, large_bytes: int) -> ir.Sweep:
+    """The sweep, with prefetches of the rows that a later point will pick: `table[index[i], :]`."""
+    row, extent, b = sweep.indices[-1], sweep.extents[-1], ir.Builder()
+    written = aliases.closure(ir.effects(sweep).writes)
+    later = ir.Rewriter(b, {row: b.op("min", row + _PICKS_AHEAD, extent - 1)})
+    known = {*sweep.free, *sweep.indices}
+    picks: set[ir.Binder] = set()
+    for s in sweep.body.body:
+        is_pick = (
+            isinstance(s, ir.Load)
+            and (s.indices, s.array.shape) == ((row,), (extent,))
+            and s.array.dtype.kind in "iu"
+            and s.array not in written
+        )
+        if (is_pick or (isinstance(s, ir.Op) and s.op in _HARMLESS)) and s.free <= known:
+            later.statement(s)
+            known.update(s.binds)
+            picks.update(s.binds if is_pick or not picks.isdisjoint(s.free) else ())
+    wanted: dict[tuple[ir.Array, ir.Atom], None] = {}
+    for inner in _loops(sweep):
+        ((var, length),) = counters(inner)
+        for s in (s for s in inner.body.body if isinstance(s, Access)):
+            for array in filter(sweep.free.__contains__, arrays_of(s)):
+                start, size = array.offset(s.indices) - var, array.dtype.itemsize
+                moving = set(start.variables)
+                if moving <= known and moving & picks and likely(array.size) * size >= large_bytes:
+                    last = min(likely(length) * size, _MOST_LINES * _LINE) - size
+                    for at in (*range(0, last, _LINE), last):
+                        wanted[array, later.value(start) + at // size] = None
+    if not wanted:
+        return sweep
+    body = (*b.statements, *(Prefetch(*each) for each in wanted), *sweep.body.body)
+    return replace(sweep, body=ir.Block(body))
 
 
 def next_band(load: ir.Load, row: ir.Var, height: int) -> Prefetch:

@@ -7,12 +7,13 @@ from typing import NamedTuple
 from arrkernel import ir
 from arrkernel.cpu.bands import cut_into_bands
 from arrkernel.cpu.costs import Lanes, likely_extents
-from arrkernel.cpu.planner import MOST_PRIVATE_BYTES, Plan, Planner
-from arrkernel.cpu.readahead import read_ahead
+from arrkernel.cpu.planner import MOST_PRIVATE_BYTES, Plan, Planner, suits_scalar_code
+from arrkernel.cpu.readahead import Prefetch, read_ahead, read_picked_rows_ahead
 from arrkernel.cpu.staging import stage_rows
-from arrkernel.cpu.tiling import cut_into_strips, jam
+from arrkernel.cpu.tiling import cut_into_chunks, cut_into_strips, jam
 from arrkernel.cpu.trapezoids import tile_time
 from arrkernel.cpu.uniformity import varies, varying_in
+from arrkernel.cpu.versions import by_length, fixed_guards, without_guards
 from arrkernel.cpu.wavefront import skew_rows
 
 _MOST_JAMMED_STATEMENTS = 48
@@ -22,6 +23,9 @@ _MOST_JAMMED_ROWS = 8
 _JAMMED = 0.5  # What jamming leaves of a nest's cost.
 _TRANSPOSED_STRIP = 64
 _PRODUCT_STRIP = 192
+_CHUNK = 64
+_SHORTEST_VECTOR_ROW = 16
+_MANY_ROWS = 64
 
 
 class _Candidate(NamedTuple):
@@ -54,29 +58,75 @@ class Reshaper:
         plain = planner.cheapest(sweep)
         if plain.cycles * repeats < tuning.hot_cycles:
             return []
-        if banded := self._in_bands(sweep, plain):
-            return banded
+        if any(isinstance(s, Prefetch) for s in sweep.body.body):  # It is a reshaped nest's.
+            return self._by_length(sweep, plain, repeats)
+        if shape := (
+            self._in_bands(sweep, plain)
+            or self._in_chunks(sweep, plain)
+            or self._without_guards(sweep)
+            or self._by_length(sweep, plain, repeats)
+        ):
+            return shape
         candidates = () if sweep in self._finished else self._candidates(sweep, is_outermost)
         best = min(candidates, key=lambda c: c.plan.cycles, default=None)
         if best and (best.plan.cycles < plain.cycles or tuning.lanes == "outer"):
-            setup, (shape, plan) = best.setup, self._jam(best.sweep, best.plan)
+            setup, (nest, plan) = best.setup, self._jam(best.sweep, best.plan)
         elif plain.lane_axis is None:
             if sweep not in self._finished and self._waits_on_short_rows(sweep):
                 paired = jam(sweep, 2, planner.aliases.closure(ir.effects(sweep).writes))
                 self._finished.update(paired)
                 return paired
-            setup, shape, plan = [], sweep, plain
+            setup, nest, plan = [], sweep, plain
         else:
             return []
 
         def cost(s: ir.Stmt) -> float:
             return planner.costs.block(ir.Block((s,)), Lanes(plan.width))
 
-        shape = read_ahead(shape, plan.width, cost, tuning.stream_bytes // 4)
-        if shape is sweep:
+        nest = read_ahead(nest, plan.width, cost, tuning.stream_bytes // 4)
+        if plan.width == 1:
+            nest = read_picked_rows_ahead(nest, planner.aliases, tuning.stripe_bytes)
+        if nest is sweep:
             return []
-        planner.given[shape] = plan
-        return [*setup, shape]
+        planner.given[nest] = plan
+        return [*setup, nest]
+
+    def suits_scalar_code(self, sweep: ir.Sweep) -> bool:
+        """Whether a vector that is mostly idle would be slower than the points one by one."""
+        return not self.tuning.machine.has_cheap_masks and suits_scalar_code(self.sharing(sweep))
+
+    def _without_guards(self, sweep: ir.Sweep) -> list[ir.Stmt]:
+        guards = fixed_guards(sweep)
+        is_worthwhile = len(guards) > 1 and likely_extents(sweep)[-1] >= _SHORTEST_VECTOR_ROW
+        if not is_worthwhile or sweep in self._finished or not self.sharing(sweep).is_innermost:
+            return []
+        shape = without_guards(sweep, guards)
+        self._finished.update(ir.walk(shape[-1]))
+        return shape
+
+    def _by_length(self, sweep: ir.Sweep, plan: Plan, repeats: float) -> list[ir.Stmt]:
+        """An inner sweep that may be too short for a vector, as scalar code for when it is."""
+        if plan.lane_axis is None or len(sweep.indices) > 1 or not self.suits_scalar_code(sweep):
+            return []
+        (extent,), (length,) = sweep.extents, likely_extents(sweep)
+        least = max(self.planner.widened(sweep, plan).width, _SHORTEST_VECTOR_ROW)
+        is_long = length > 16 * least and all(var.typical is not None for var in extent.variables)
+        if is_long or repeats < _MANY_ROWS or not extent.interval[0] < least <= extent.interval[1]:
+            return []
+        shape, short = by_length(sweep, least, length)
+        self.planner.given[short] = Plan((0,), 0)
+        return shape
+
+    def _in_chunks(self, sweep: ir.Sweep, plan: Plan) -> list[ir.Stmt]:
+        is_ordered_fold = not all(fold.operator.commutes for fold in sweep.folds)
+        sharing, effects = self.sharing(sweep), ir.effects(sweep)
+        if not is_ordered_fold or len(sweep.indices) > 1 or plan.lane_axis is None:
+            return []
+        if sweep.scans or effects.writes or effects.checks or not sharing.is_innermost:
+            return []
+        if likely_extents(sweep)[0] < 4 * _CHUNK * plan.width:
+            return []
+        return cut_into_chunks(sweep, _CHUNK)
 
     def _waits_on_short_rows(self, sweep: ir.Sweep) -> bool:
         """Whether each pass over a row needs the total of the last, and is too short to hide that.
@@ -98,21 +148,21 @@ class Reshaper:
 
     def _in_bands(self, sweep: ir.Sweep, plan: Plan) -> list[ir.Stmt]:
         planner = self.planner
-        if plan.lane_axis != len(sweep.indices) - 1:
-            return []
         # A matrix whose rows fit the lanes is walked in order anyway.
-        if likely_extents(sweep)[-1] <= planner.widened(sweep, plan).width:
-            return []
-        banded = cut_into_bands(self.sharing(sweep), self.tuning.stream_bytes // 16)
+        is_wide = plan.lane_axis == len(sweep.indices) - 1
+        is_wide = is_wide and likely_extents(sweep)[-1] > planner.widened(sweep, plan).width
+        banded = cut_into_bands(self.sharing(sweep), self.tuning, is_wide)
         if banded is None:
             return []
-        setup, rest = banded
-        bands = setup[-1]
+        bands = banded.setup[-1]
         assert isinstance(bands, ir.Sweep)
         (across,) = _inner_sweeps(bands)
-        planner.given[bands] = planner.cheapest(bands)
-        planner.given[across] = planner.widened(across, planner.cheapest(across))
-        return [*setup, rest]
+        if banded.is_product:
+            planner.given[bands] = Plan((0,), plan.cycles * _JAMMED)
+        else:
+            planner.given[bands] = planner.cheapest(bands)
+            planner.given[across] = planner.widened(across, planner.cheapest(across))
+        return [*banded.setup, banded.rest]
 
     def _candidates(self, sweep: ir.Sweep, is_outermost: bool) -> Iterator[_Candidate]:
         """The shapes with lanes outside, where those get copies of rows or a tile of registers."""

@@ -24,8 +24,17 @@ def copy_row(context: Context, s: RowCopy) -> None:
     if not is_packed or gang.lanes * size < context.machine.vector_bytes:
         _transpose(context, s, outside)
         return
-    for is_full in code.either(code.compare("eq", gang.count or gang.lanes, gang.lanes)):
-        (_shuffle_short_rows if is_full else _transpose)(context, s, outside)
+    assert gang.var is not None and gang.first is not None
+    streams = s.is_back and s.offset == gang.var * length and context.should_stream(s.array)
+    is_full = code.compare("eq", gang.count or gang.lanes, gang.lanes)
+    if streams:  # A gang that has stepped back is not aligned.
+        is_aligned = code.compare("eq", code.binary("and", gang.first, gang.lanes - 1), 0)
+        is_full = code.binary("and", is_full, is_aligned)
+    for shuffles in code.either(is_full):
+        if shuffles:
+            _shuffle_short_rows(context, s, outside, streams)
+        else:
+            _transpose(context, s, outside)
 
 
 def _transpose(context: Context, s: RowCopy, outside: Place) -> None:
@@ -44,12 +53,10 @@ def _transpose(context: Context, s: RowCopy, outside: Place) -> None:
     code.call("void", symbol, row, lanes, outside.start, spacing, rows, length)
 
 
-def _shuffle_short_rows(context: Context, s: RowCopy, outside: Place) -> None:
+def _shuffle_short_rows(context: Context, s: RowCopy, outside: Place, streams: bool) -> None:
     """Rows that lie end to end are moved as whole vectors, as many rows at once as lanes."""
     code, gang, element = context.code, context.gang, outside.element
     lanes, length = context.machine.vector_bytes // s.array.dtype.itemsize, s.row.size.interval[1]
-    assert gang.var is not None
-    streams = s.offset == gang.var * length and context.should_stream(s.array)
     with code.counted(0, gang.lanes, lanes) as first:
         start = code.offset(outside.start, element, code.mul(first, length))
         column = code.offset(context.pointers[s.row].address, element, first)
@@ -58,4 +65,4 @@ def _shuffle_short_rows(context: Context, s: RowCopy, outside: Place) -> None:
         sources, targets = (spread, packed) if s.is_back else (packed, spread)
         values = [code.load(address, element, lanes, ", align 1") for address in sources]
         for address, value in zip(targets, vectors.regroup(code, values, s.is_back)):
-            outside.store(address, value, None, streams and s.is_back)
+            outside.store(address, value, None, streams)

@@ -1,18 +1,20 @@
 """The IR's scalar ops in LLVM, at any number of lanes."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from arrkernel.cpu import mathlib
 from arrkernel.cpu.code import BITS, Code, Value, constant, element_of
 from arrkernel.cpu.machine import Machine
-from arrkernel.cpu.vectors import any_lane
-from arrkernel.ir import INT32, INT64, OPS, Op, Var
+from arrkernel.cpu.vectors import any_lane, spread_flag
+from arrkernel.ir import BOOL, FLOAT64, INT32, INT64, OPS, Op, Var
 from arrkernel.ir.algebra import fits
 from arrkernel.ir.ops import MATH
 
-_EXACT_IN_DOUBLE = 2**52
+_EXACT_IN_DOUBLE = 2**50
+_ROUNDER = 1.5 * 2**52
 
 
 class Arithmetic:
@@ -32,6 +34,9 @@ class Arithmetic:
             return self._in_32_bits(s, operands, mask)
         if s.op == "select":
             return code.select(*operands)
+        if dtype == BOOL and not self.machine.has_avx512:
+            lanes = max(value.lanes for value in operands)
+            operands = [spread_flag(code, value, lanes, self.machine) for value in operands]
         if s.op == "cast":
             return self._cast(operands[0], dtype, s.result.dtype)
         if s.op == "bitcast":
@@ -77,6 +82,18 @@ class Arithmetic:
             self._factors[result] = values
         return code.freeze(result) if op in ("shl", "shr") else result
 
+    def combine(self, op: str, dtype: np.dtype, old: Value, new: Value) -> Value:
+        """A step of a fold, where any NaN will do: ORing a mask in is cheaper than a blend."""
+        code, machine = self.code, self.machine
+        has_blends = machine.is_x86 and not machine.has_avx512 and new.lanes > 1
+        if not (has_blends and dtype.kind == "f" and op in ("min", "max")):
+            return self.plain(op, dtype, [old, new])
+        words = f"i{BITS[new.element]}"
+        best = code.select(code.compare("olt" if op == "min" else "ogt", new, old), new, old)
+        nans = code.resize(code.compare("uno", new, new), words, signed=True)
+        merged = code.binary("or", code.convert("bitcast", best, words), nans)
+        return code.convert("bitcast", merged, new.element)
+
     def _extremum(self, op: str, old: Value, new: Value) -> Value:
         """x86's instruction keeps a NaN in its second operand, so only `new` needs a test."""
         kind, (new, old) = f"llvm.{op}imum", self.code.alike(new, old)
@@ -92,9 +109,23 @@ class Arithmetic:
         if source.kind == "f":
             instruction = "fptoui" if target.kind == "u" else "fptosi"
             return code.freeze(code.convert(instruction, value, element))
+        if (source, target) == (INT64, FLOAT64) and self._lacks_long_conversions(value):
+            return self._long_to_double(value)
         if target.kind == "f":
             return code.convert("sitofp" if source.kind == "i" else "uitofp", value, element)
         return code.resize(value, element, signed=source.kind == "i")
+
+    def _lacks_long_conversions(self, value: Value) -> bool:
+        is_long = value.element == "i64" and value.lanes > 1
+        return is_long and self.machine.is_x86 and not self.machine.has_avx512
+
+    def _long_to_double(self, value: Value) -> Value:
+        """Each half becomes the mantissa of a double, exactly. Only their sum is rounded."""
+        code = self.code
+        high = code.binary("xor", code.binary("lshr", value, 32), _bits(2.0**84 + 2.0**63))
+        low = code.binary("or", code.binary("and", value, 2**32 - 1), _bits(2.0**52))
+        high, low = (code.convert("bitcast", half, "double") for half in (high, low))
+        return code.binary("fadd", code.binary("fsub", high, 2.0**84 + 2.0**63 + 2.0**52), low)
 
     def _bitcast(self, value: Value, target: np.dtype) -> Value:
         code = self.code
@@ -113,22 +144,41 @@ class Arithmetic:
         if divisor.is_constant and abs(int(divisor.name)).bit_count() == 1:
             return self.plain(s.op, dtype, [dividend, divisor])
 
-        def by_doubles() -> Value:
-            real = np.dtype(np.float64)
-            ratio = code.binary("fdiv", *(self._cast(v, dtype, real) for v in (dividend, divisor)))
-            quotient = self._cast(ratio, real, dtype)
-            return quotient if s.op == "quot" else code.sub(dividend, code.mul(quotient, divisor))
+        if s.op == "rem":  # Floor division needs both, and then divides only once.
+            quotient = self._divide(replace(s, op="quot"), dividend, divisor, mask)
+            return code.sub(dividend, code.mul(quotient, divisor))
+        if all(abs(end) < _EXACT_IN_DOUBLE for arg in s.args for end in arg.interval):
+            return self._quotient_by_doubles(dividend, divisor, dtype)
 
-        if all(abs(end) <= _EXACT_IN_DOUBLE for arg in s.args for end in arg.interval):
-            return by_doubles()
-        bias = _EXACT_IN_DOUBLE * (dtype.kind == "i")
-        magnitudes = code.binary("or", code.add(dividend, bias), code.add(divisor, bias))
-        large = code.compare("uge", code.select(mask, magnitudes, 0), 2 * _EXACT_IN_DOUBLE)
-        result = code.cell(dividend, lanes)
-        for is_large in code.either(any_lane(code, large)):
-            safe = [dividend, code.select(mask, divisor, 1)]
-            result.set(self.plain(s.op, dtype, safe) if is_large else by_doubles())
-        return result.get()
+        def either_way() -> Value:
+            bias = _EXACT_IN_DOUBLE * (dtype.kind == "i")
+            magnitudes = code.binary("or", code.add(dividend, bias), code.add(divisor, bias))
+            large = code.compare("uge", code.select(mask, magnitudes, 0), _EXACT_IN_DOUBLE + bias)
+            result = code.cell(dividend, lanes)
+            for is_large in code.either(any_lane(code, large)):
+                if is_large:
+                    result.set(self.plain("quot", dtype, [dividend, code.select(mask, divisor, 1)]))
+                else:
+                    result.set(self._quotient_by_doubles(dividend, divisor, dtype))
+            return result.get()
+
+        return code.shared(f"{dtype} {dividend} / {divisor} under {mask}", either_way)
+
+    def _quotient_by_doubles(self, dividend: Value, divisor: Value, dtype: np.dtype) -> Value:
+        code = self.code
+        operands = code.alike(dividend, divisor)
+        if not self._lacks_long_conversions(operands[0]):
+            real = (self._cast(value, dtype, FLOAT64) for value in operands)
+            return self._cast(code.binary("fdiv", *real), FLOAT64, dtype)
+        # Near the rounder, a double's last bits count whole numbers.
+        moved = (code.convert("bitcast", code.add(v, _bits(_ROUNDER)), "double") for v in operands)
+        ratio = code.binary("fdiv", *(code.binary("fsub", value, _ROUNDER) for value in moved))
+        whole = code.binary("fadd", code.intrinsic("trunc", ratio), _ROUNDER)
+        return code.sub(code.convert("bitcast", whole, "i64"), _bits(_ROUNDER))
+
+
+def _bits(number: float) -> int:
+    return int(np.float64(number).view(np.int64))
 
 
 def is_math(s: Op) -> bool:

@@ -1,11 +1,14 @@
 """What the points of a sweep have in common, and so in which ways they may run at once."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import pairwise
 
 from arrkernel import ir
 
 Access = ir.Load | ir.Store | ir.Accumulate
+_LONGEST_TRAIL = 1 << 17  # Bytes. What was fetched that long ago is still in the cache.
 
 
 def arrays_of(access: Access) -> tuple[ir.Array, ...]:
@@ -54,7 +57,7 @@ class Sharing:
         """Whether the operators that join points read nothing that the points define."""
         sweep = self.sweep
         operators = [join.operator for join in joins_of(sweep)]
-        operators += [update.operator for update in self._updates]
+        operators += [update.operator for update in self.updates]
         return all(operator.free <= sweep.free for operator in operators)
 
     def allows_lanes(self, axis: int) -> bool:
@@ -69,7 +72,7 @@ class Sharing:
         # One scatter writes its lanes in order. Two, or one in a loop, would take turns.
         return all(
             self.keeps_apart(store.array, axis)
-            or (len(self._touching(store.array)) == 1 and store in _outside_loops(sweep.body))
+            or (len(self.touching(store.array)) == 1 and store in _outside_loops(sweep.body))
             for store in self.scatters
         )
 
@@ -83,14 +86,14 @@ class Sharing:
         if not all(self.keeps_apart(store.array, axis) for store in self.scatters):
             return None
         found: dict[tuple[ir.Array, ...], ir.Accumulate] = {}
-        for update in self._updates:
+        for update in self.updates:
             if all(self.keeps_apart(array, axis) for array in update.arrays):
                 continue
             for array in update.arrays:
                 alike = all(
                     isinstance(other, ir.Accumulate)
                     and (other.arrays, other.operator) == (update.arrays, update.operator)
-                    for other in self._touching(array)
+                    for other in self.touching(array)
                 )
                 same_layout = array.strides == update.arrays[0].strides
                 if not (alike and same_layout and array in self.sweep.free and is_dense(array)):
@@ -99,27 +102,42 @@ class Sharing:
         return None if found and self.sweep.scans else list(found.values())
 
     @cached_property
-    def _outer_arrays(self) -> set[ir.Array]:
+    def outer_arrays(self) -> set[ir.Array]:
         """The variables that may point to memory from outside the sweep."""
         return self.aliases.closure(a for a in self.sweep.free if isinstance(a, ir.Array))
 
     @cached_property
     def scatters(self) -> list[ir.Store]:
         stores = [s for s in self.accesses if isinstance(s, ir.Store) and s.contested]
-        return [store for store in stores if store.array in self._outer_arrays]
+        return [store for store in stores if store.array in self.outer_arrays]
 
     @cached_property
-    def _updates(self) -> list[ir.Accumulate]:
+    def updates(self) -> list[ir.Accumulate]:
         updates = [s for s in self.accesses if isinstance(s, ir.Accumulate)]
-        return [each for each in updates if not self._outer_arrays.isdisjoint(each.arrays)]
+        return [each for each in updates if not self.outer_arrays.isdisjoint(each.arrays)]
 
-    def _touching(self, array: ir.Array) -> list[Access]:
+    @cached_property
+    def trailing(self) -> set[tuple[ir.Array, ir.Atom]]:
+        """The offsets that follow a little behind another, as most of a stencil's do."""
+        places = {(a, a.offset(s.indices)) for s in self.accesses for a in arrays_of(s)}
+        shifts = defaultdict(list)
+        for array, offset in places:
+            shift = offset.terms.get((), 0)
+            shifts[array, offset - shift].append(shift)
+        return {
+            (array, shared + shift)
+            for (array, shared), group in shifts.items()
+            for shift, following in pairwise(sorted(group))
+            if (following - shift) * array.dtype.itemsize <= _LONGEST_TRAIL
+        }
+
+    def touching(self, array: ir.Array) -> list[Access]:
         overlapping = self.aliases.closure([array])
         return [s for s in self.accesses if not overlapping.isdisjoint(arrays_of(s))]
 
     def keeps_apart(self, array: ir.Array, axis: int) -> bool:
         """Whether points that differ along `axis` touch different elements of the array."""
-        accesses, var = self._touching(array), self.sweep.indices[axis]
+        accesses, var = self.touching(array), self.sweep.indices[axis]
         if array not in self.sweep.free or any(array not in arrays_of(s) for s in accesses):
             return False
         for at, *others in zip(*(access.indices for access in accesses)):

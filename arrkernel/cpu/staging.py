@@ -117,7 +117,7 @@ def _row_of(use: _Use, lane: ir.Var, known: frozenset[ir.Binder]) -> _Row | None
         if not moving:
             return None
     if any(lane in indices[axis].variables for axis in moving):
-        return None
+        return _chunk_of(use, lane, known)
     fixed = [ir.ZERO if axis in moving else at for axis, at in enumerate(indices)]
     offset = array.offset(fixed)
     step = offset.coefficient(lane)
@@ -137,6 +137,16 @@ def _row_of(use: _Use, lane: ir.Var, known: frozenset[ir.Binder]) -> _Row | None
     if any(extent.interval[0] < 1 and extent != array.shape[moving[0]] for _, extent in use.loops):
         return None
     return _Row(array, offset, stride, array.shape[moving[0]])
+
+
+def _chunk_of(use: _Use, lane: ir.Var, known: frozenset[ir.Binder]) -> _Row | None:
+    """The row, if the lanes run through chunks that lie end to end along one axis."""
+    if not use.is_certain or not use.loops:
+        return None
+    array, (var, extent) = use.access.array, use.loops[-1]
+    start = array.offset(use.access.indices) - var
+    is_chunk = known.issuperset(start.variables) and start.coefficient(lane) == extent
+    return _Row(array, start, ir.ONE, extent) if is_chunk else None
 
 
 def _position(use: _Use, row: _Row) -> ir.Atom:

@@ -219,7 +219,7 @@ class Team:
         plan = self.plan
         if plan.lane_axis is None and worker.gang.lanes == 1:
             plan = worker.planner.plan(stage.sweep, worker.repeats, Lanes(), may_thread=False)
-            plan = replace(plan, thread_axis=0, tail=Tail.MASKED)
+            plan = replace(plan, thread_axis=0, tail=Tail.MERGED)
         # Nobody needs the last tile's total, so a single task reads its points only once.
         begin, end = part
         own = Nest(

@@ -5,11 +5,14 @@ several of those rows through their inner loops together. With `staging`, that i
 blocked matrix product, for any operator and any epilogue.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial, reduce
 
 from arrkernel import ir
 from arrkernel.cpu.costs import likely
+
+Totals = Sequence[Sequence[ir.Atom]]  # Those of each fold of a sweep.
 
 
 def open_strip(b: ir.Builder, rows: ir.Atom, strip: ir.Var, height: int) -> tuple[ir.Atom, ir.Atom]:
@@ -48,27 +51,55 @@ def cut_into_strips(
 
 def jam(sweep: ir.Sweep, copies: int, written: set[ir.Array]) -> list[ir.Stmt]:
     """A sweep over one axis, without scans, as groups of `copies` points and then the rest."""
-    b, (extent,), (var,) = ir.Builder(), sweep.extents, sweep.indices
-    b.span = sweep.span
-    groups = b.op("quot", extent, copies)
-    with b.sweep([groups]) as grouped:
-        first = grouped.indices[0] * copies
-        copiers = [ir.Rewriter(b, {var: first + number}) for number in range(copies)]
+
+    def group(b: ir.Builder, first: ir.Atom, count: int) -> Totals:
+        copiers = [ir.Rewriter(b, {sweep.indices[0]: first + number}) for number in range(count)]
         _interleave(b, sweep.body, copiers, written)
-        for fold in sweep.folds:
-            values: Sequence[ir.Atom] = copiers[0].each(fold.values)
-            for copier in copiers[1:]:
-                values = ir.apply(b, fold.operator, values, copier.each(fold.values))
-            grouped.fold(fold.operator, values)
-    totals: list[Sequence[ir.Atom]] = [fold.results for fold in grouped.folds]
-    if (rest := b.op("rem", extent, copies)) != 0:
-        with b.sweep([rest]) as single:
-            copier = ir.Rewriter(b, {var: groups * copies + single.indices[0]})
-            copier.splice(sweep.body)
-            single.folds += [copier.fold(fold) for fold in sweep.folds]
-        totals = [
-            ir.apply(b, f.operator, sofar, f.results) for f, sofar in zip(single.folds, totals)
-        ]
+        return reduce(
+            partial(_joined, b, sweep),
+            ([copier.each(fold.values) for fold in sweep.folds] for copier in copiers),
+        )
+
+    def rest(b: ir.Builder, first: ir.Atom, count: ir.Atom) -> Totals:
+        is_known = isinstance(count, ir.Const)
+        return group(b, first, count.interval[0]) if is_known else _run(sweep, b, first, count)
+
+    return _in_groups(sweep, copies, group, rest)
+
+
+def cut_into_chunks(sweep: ir.Sweep, length: int) -> list[ir.Stmt]:
+    """A sweep over one axis, without scans, as one over chunks and then the rest. With lanes across
+    the chunks, a fold that does not commute seldom has to combine neighbouring lanes."""
+    return _in_groups(sweep, length, partial(_run, sweep), partial(_run, sweep))
+
+
+def _run(sweep: ir.Sweep, b: ir.Builder, first: ir.Atom, count: ir.Atom | int) -> Totals:
+    with b.sweep([count]) as part:
+        copier = ir.Rewriter(b, {sweep.indices[0]: first + part.indices[0]})
+        copier.splice(sweep.body)
+        part.folds += [copier.fold(fold) for fold in sweep.folds]
+    return [fold.results for fold in part.folds]
+
+
+def _joined(b: ir.Builder, sweep: ir.Sweep, earlier: Totals, later: Totals) -> Totals:
+    return [ir.apply(b, fold.operator, *pair) for fold, *pair in zip(sweep.folds, earlier, later)]
+
+
+def _in_groups(
+    sweep: ir.Sweep,
+    size: int,
+    group: Callable[[ir.Builder, ir.Atom, int], Totals],
+    rest: Callable[[ir.Builder, ir.Atom, ir.Atom], Totals],
+) -> list[ir.Stmt]:
+    """`group` and `rest` write so many points from a first one on."""
+    b, (extent,) = ir.Builder(), sweep.extents
+    b.span = sweep.span
+    groups = b.op("quot", extent, size)
+    with b.sweep([groups]) as grouped:
+        found = group(b, grouped.indices[0] * size, size)
+        totals: Totals = [grouped.fold(f.operator, each) for f, each in zip(sweep.folds, found)]
+    if (count := b.op("rem", extent, size)) != 0:
+        totals = _joined(b, sweep, totals, rest(b, groups * size, count))
     for fold, total in zip(sweep.folds, totals):
         for result, value in zip(fold.results, total):
             b.emit(ir.Op(result, "bitcast", (value,)))

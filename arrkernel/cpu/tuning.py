@@ -27,5 +27,7 @@ class Tuning:
     """Outputs of this size bypass the cache."""
     stripe_bytes: int = field(default_factory=lambda: cache_bytes(2) * 5 // 8)
     """The rows on which a stencil takes several time steps at once."""
+    band_rows: int = field(default_factory=lambda: 16 if cache_bytes(1) > 32 << 10 else 8)
+    """The rows that are read side by side. Small caches have too few ways for more."""
     stack_bytes: int = 16_384
     """Temporaries up to this size live on the stack."""

@@ -21,8 +21,21 @@ def shuffle(code: Code, picks: Iterable[int], first: Value, second: Value | None
     return code.pure(first.element, len(chosen), instruction)
 
 
+def part(code: Code, picks: range, value: Value) -> Value:
+    """Those lanes of a value, which may be uniform."""
+    return value if value.lanes == 1 else shuffle(code, picks, value)
+
+
 def lane(code: Code, vector: Value, position: int) -> Value:
     return code.pure(vector.element, 1, f"extractelement {vector}, i32 {position}")
+
+
+def assemble(code: Code, scalars: Sequence[Value]) -> Value:
+    vector = Value("poison", scalars[0].element, len(scalars))
+    for position, scalar in enumerate(scalars):
+        instruction = f"insertelement {vector}, {scalar}, i32 {position}"
+        vector = code.pure(vector.element, vector.lanes, instruction)
+    return vector
 
 
 def reverse(code: Code, vector: Value) -> Value:
@@ -49,12 +62,28 @@ def first_lanes(code: Code, count: Value, lanes: int, machine: Machine) -> Value
     return code.compare("slt", iota(lanes, "i32"), code.resize(count, "i32"))
 
 
+def spread_flag(code: Code, flag: Value, lanes: int, machine: Machine) -> Value:
+    """A flag in every lane, where masks are ordinary registers. LLVM would make it narrow lanes,
+    and squeeze each mask that it meets into those; so it is disguised as a comparison of words."""
+    if flag.lanes == lanes or flag.is_constant:
+        return flag
+    word = "i64" if 8 * lanes == machine.vector_bytes else "i32"
+    disguise = f'call {word} asm "", "=r,0"({code.resize(flag, word, signed=True)}) memory(none)'
+    return code.compare("slt", code.broadcast(code.pure(word, 1, disguise), lanes), 0)
+
+
 def both(code: Code, mask: Value | None, condition: Value) -> Value:
     return code.binary("and", mask, condition) if mask else condition
 
 
 def bits_of(code: Code, mask: Value) -> Value:
     return code.pure(f"i{mask.lanes}", 1, f"bitcast {mask} to i{mask.lanes}")
+
+
+def part_of_mask(code: Code, mask: Value, first: int, lanes: int) -> Value:
+    """By way of its bits, for a part that will be wanted as bits."""
+    bits = code.resize(code.binary("lshr", bits_of(code, mask), first), f"i{lanes}")
+    return code.pure("i1", lanes, f"bitcast {bits} to <{lanes} x i1>")
 
 
 def any_lane(code: Code, mask: Value) -> Value:

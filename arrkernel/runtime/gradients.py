@@ -9,7 +9,7 @@ import copy
 import functools
 import importlib
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from arrkernel.autodiff.errors import GradientError
 from arrkernel.errors import CompileError
@@ -18,7 +18,6 @@ from arrkernel.runtime.calls import call_only_compiled
 from arrkernel.runtime.tracebacks import hide_our_frames
 
 Function = Callable[..., Any]
-_Inlined = TypeVar("_Inlined", bound=Function)
 
 
 def _primitive(name: str, plainly: Function) -> Function:
@@ -73,7 +72,7 @@ _linearise = _primitive("linearise", lambda f, has_aux, *args: _call_on_copies(f
 _pull = _primitive("pull", lambda *args: None)
 
 
-def _inlined(function: _Inlined) -> _Inlined:
+def _inlined[F: Function](function: F) -> F:
     function.__arrkernel_inline__ = True  # type: ignore[attr-defined]
     return function
 

@@ -12,6 +12,7 @@ from arrkernel.cpu.machine import EXAMPLES, host
 from arrkernel.cpu.tuning import Tuning
 from tests.cpu.kernels import KERNELS, Kernel
 
+AVX2 = EXAMPLES["avx2"]
 EAGER = dict(threads=3, hot_cycles=0, thread_cycles=4, task_cycles=40, tile_points=32)
 TUNINGS = {
     "default": Tuning(),
@@ -20,7 +21,7 @@ TUNINGS = {
     "outer lanes": Tuning(lanes="outer", threads=1),
     "inner lanes, threads": Tuning(lanes="inner", **EAGER, stream_bytes=0),
     "outer lanes, threads": Tuning(lanes="outer", **EAGER),
-    "avx2": Tuning(EXAMPLES["avx2"], **EAGER, stream_bytes=0),
+    "avx2": Tuning(AVX2, **EAGER, stream_bytes=0),
     "sse4": Tuning(EXAMPLES["sse4"], **EAGER, stream_bytes=0),  # As narrow as NEON, and it runs.
 }
 SIZES = [(0, 0), (0, 3), (3, 0), (1, 1), (2, 65), (15, 17), (16, 16), (33, 8), (129, 3), (4, 130)]
@@ -50,7 +51,7 @@ def test_sizes_that_vary(name, tuning):
     check(name, Kernel(KERNELS[name]), TUNINGS[tuning], SIZES)
 
 
-@pytest.mark.parametrize("machine", [host(), EXAMPLES["avx2"]], ids=["host", "avx2"])
+@pytest.mark.parametrize("machine", [host(), AVX2][: 1 + host().has_avx512], ids=lambda m: m.cpu)
 @pytest.mark.parametrize("name", KERNELS)
 def test_rows_that_are_staged_and_jammed(name, machine):
     tuning = Tuning(machine, lanes="outer", **EAGER, stream_bytes=0)
@@ -62,14 +63,22 @@ def test_rows_that_are_staged_and_jammed(name, machine):
     )
 
 
+@pytest.mark.parametrize("options", [{}, EAGER | {"stream_bytes": 0}], ids=["cold", "hot"])
+@pytest.mark.parametrize("name", KERNELS)
+def test_partial_steps_that_step_back(name, options):
+    kernel = Kernel(KERNELS[name], typical=(300, 300), least=32)
+    check(name, kernel, Tuning(AVX2, **options), [(32, 47), (65, 33)])
+
+
 @pytest.mark.parametrize("sizes", [(16, 16), (129, 3), (4, 130)], ids=str)
 @pytest.mark.parametrize("name", KERNELS)
 def test_constant_sizes(name, sizes):
     check(name, Kernel(KERNELS[name], sizes=sizes), Tuning(**EAGER), [sizes])
 
 
+@pytest.mark.parametrize(("kind", "elf_machine"), [("neon", 0xB7), ("avx512", 0x3E)])
 @pytest.mark.parametrize("name", KERNELS)
-def test_code_is_generated_for_arm(name):
-    source = Source(Kernel(KERNELS[name]).program, Tuning(EXAMPLES["neon"], **EAGER))
+def test_code_is_generated_for_other_machines(name, kind, elf_machine):
+    source = Source(Kernel(KERNELS[name]).program, Tuning(EXAMPLES[kind], **EAGER))
     text = engine.join(source.text, *(support.text for support in source.support()))
-    assert engine.object_code(text, source.effort, EXAMPLES["neon"])[18] == 0xB7  # ELF's AArch64.
+    assert engine.object_code(text, source.effort, EXAMPLES[kind])[18] == elf_machine
