@@ -17,5 +17,7 @@ VARYING = {
 
 def pytest_collectstart(collector: Any) -> None:
     if collector.path.suffix == ".ipynb":
-        collector.skip_compare += ("text/html",)  # The view has timings. Its text form has none.
+        # The view's HTML has timings, and stderr has notices about the machine, such as of a GPU
+        # with no PyCUDA. Errors are not streams, and still fail.
+        collector.skip_compare += ("text/html", "stderr")
         collector.sanitize_patterns.update(VARYING)

@@ -14,6 +14,9 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 FOLDER = Path(__file__).resolve().parents[1]
+each_notebook = pytest.mark.parametrize(
+    "path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem
+)
 
 
 @pytest.fixture
@@ -24,7 +27,7 @@ def run(monkeypatch):
     shell.reset()
 
 
-@pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
+@each_notebook
 def test_solutions(path, run, capsys):
     cells = nbformat.read(path, as_version=4).cells
     solved = 0
@@ -40,3 +43,14 @@ def test_solutions(path, run, capsys):
             assert ": solved\n" in printed, printed
             solved += 1
     assert solved
+
+
+@each_notebook
+def test_saved_form_is_fit_to_read(path):
+    """It has no error or warning, which would quote its author's paths, and no broken link."""
+    for cell in nbformat.read(path, as_version=4).cells:
+        for output in cell.get("outputs", []):
+            assert output.output_type != "error" and output.get("name") != "stderr", cell.source
+        if cell.cell_type == "markdown":
+            for target in re.findall(r"\]\(([\w./-]+)\)", cell.source):
+                assert (FOLDER / target).exists()
