@@ -9,12 +9,14 @@ import functools
 import marshal
 import re
 from dataclasses import dataclass
+from importlib.resources import files
 from typing import Any
 
 from arrkernel.cache import cached
 from arrkernel.errors import CompileError, Span, TargetError
 
 FILE_NAME = "kernel.cu"
+HEADER_NAME = "arrkernel.cuh"  # Any source may include the primitives of generated kernels.
 OPTIONS = (
     "--std=c++17",
     "--fmad=false",
@@ -65,6 +67,11 @@ def _library() -> Any:
     return nvrtc
 
 
+@functools.cache
+def primitives() -> str:
+    return files("arrkernel.cuda").joinpath("kernels", "primitives.cuh").read_text()
+
+
 def version() -> tuple[int, int]:
     """NVRTC's major and minor version. Raises `TargetError` if there is no NVRTC."""
     return _checked(_library().nvrtcVersion())
@@ -94,7 +101,7 @@ def compile_module(source: str, machine: str, expressions: tuple[str, ...] = ())
         options += ("--ptxas-options=-v",)
         if version() >= (12, 9):  # Its own cache, when a driver is present, would lose the log.
             options += ("--no-cache",)
-    key = repr((version(), options, expressions, source))
+    key = repr((version(), options, expressions, source, HEADER_NAME in source and primitives()))
     stored = cached("nvrtc", key, lambda: marshal.dumps(_compile(source, options, expressions), 4))
     return Module(*marshal.loads(stored))
 
@@ -130,7 +137,8 @@ def _compile(
 ) -> tuple[str, bytes, str, tuple[str, ...]]:
     nvrtc = _library()
     text = source.encode(errors="replace")
-    (program,) = _checked(nvrtc.nvrtcCreateProgram(text, FILE_NAME.encode(), 0, [], []))
+    header = [primitives().encode()], [HEADER_NAME.encode()]
+    (program,) = _checked(nvrtc.nvrtcCreateProgram(text, FILE_NAME.encode(), 1, *header))
 
     def output(what: str) -> bytes:
         (size,) = _checked(getattr(nvrtc, f"nvrtcGet{what}Size")(program))

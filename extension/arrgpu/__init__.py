@@ -9,8 +9,8 @@ def load_ipython_extension(shell: Any) -> None:
 
     shell.register_magics(ArrgpuMagics)
     shell.input_transformers_post.append(Awaiting(shell))
-    if hasattr(shell, "kernel"):  # In a notebook, so that the first cell need not wait for it.
-        import ipywidgets
+    if hasattr(shell, "kernel"):  # In a notebook: the first cell need not wait for the view.
+        import arrgpu.view.live
 
 
 def unload_ipython_extension(shell: Any) -> None:

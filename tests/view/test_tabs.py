@@ -82,7 +82,8 @@ def test_fusion_counts_kernels_and_bytes(notebook, target):
     assert "5 → 1" in tab.text
     assert "9.6 MB → 2.4 MB" in tab.text  # Eight trips of 1.2 MB, and then two.
     assert (tab.page.count("box"), tab.page.count("array")) == (1, 2)
-    assert tab.choose("Fusion off").page.count("box") == 5
+    page = tab.choose("Fusion off").page
+    assert (page.count("box"), page.count("array")) == (5, 6)  # x, e, y and three temporaries.
 
 
 def test_fusion_gives_the_reason_for_a_refusal(notebook):
@@ -132,6 +133,7 @@ def test_occupancy(block, registers, shared, expected):
 def test_the_editable_cells_compute_the_same(notebook, code, result):
     notebook.python("k, xt = np.float32(1.5), np.asfortranarray(x)")
     cuda, call = new_cells(notebook.run(f"%%arrgpu --target cpu\n{code}").tab("Kernels"))
+    assert "__device__" not in cuda  # The primitives are included, not spelled out.
     before = notebook.names[result].copy()
     notebook.run(cuda)
     notebook.run(call)
@@ -144,6 +146,7 @@ def test_a_kernel_that_ran_can_be_edited(notebook, device_target):
     tab = notebook.run(f"%%arrgpu --target {device_target}\n{SOFTMAX}").tab("Kernels")
     views = [notebook.run(cell) for cell in new_cells(tab)]
     assert views[1].plain == f"arrgpu: 1 launch on {device_target}"
+    assert all(FAILURE not in view.tab(title).text for view in views for title in view.titles)
     np.testing.assert_allclose(notebook.names["arguments"]["y"], notebook.names["y"], rtol=1e-5)
 
 

@@ -9,7 +9,7 @@ import keyword
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import lru_cache
 from html import escape
 from typing import Any
 
@@ -61,17 +61,18 @@ class Row:
     aside: Any = None
 
 
-@cache
-def _tokens(language: str) -> re.Pattern[str]:
-    comment, word, stressed = _LANGUAGES[language]
+def _pattern(comment: str, word: str, stressed: str) -> re.Pattern[str]:
     number = r"(?<![\w%$.])\d[\w.]*"
     return re.compile(f"(?P<c>{comment})|(?P<v>{_QUOTED}|{number})|(?P<p>{stressed})|(?P<k>{word})")
+
+
+_TOKENS = {language: _pattern(*parts) for language, parts in _LANGUAGES.items()}
 
 
 @lru_cache(maxsize=4096)
 def highlighted(line: str, language: str) -> Html:
     pieces, end = [], 0
-    for token in _tokens(language).finditer(line):
+    for token in _TOKENS[language].finditer(line):
         plain, word = escape(line[end : token.start()], False), escape(token[0], False)
         pieces.append(f"{plain}<span class={token.lastgroup}>{word}</span>")
         end = token.end()

@@ -69,6 +69,11 @@ def boxes_of_kernels(
 ) -> list[Box]:
     """A box for each owner, given with its statements and how often they ran."""
     reader = _Reader(program, region)
+    for s in ir.walk(program):  # The host makes pointers too, outside any kernel.
+        if isinstance(s, ir.View):
+            reader.statement(s, 1)
+        elif isinstance(s, ir.Loop):
+            reader.pass_on(s.initial, s.carried)
     for owner, statements, times in kernels:
         reader.read_box(Box(times, owner), statements)
     return reader.boxes

@@ -10,6 +10,8 @@ from arrgpu.view.markup import Html, join, tag
 from arrgpu.view.model import CellRun, Kernel, final_program, planned_launches
 from arrkernel import ir
 from arrkernel.cuda import signatures
+from arrkernel.cuda.kernels.text import header_for
+from arrkernel.cuda.nvrtc import HEADER_NAME
 from arrkernel.library.device_array import DeviceArray
 from arrkernel.runtime.offload import Preview
 
@@ -22,7 +24,14 @@ def cells(run: CellRun, kernel: Kernel) -> tuple[str, str]:
     assert kernel.region is not None
     inputs = {param.name for param in final_program(kernel.region).params}
     call = _call(launch, run.namespace, inputs)
-    return f"%%arrgpu --cuda{target}\n{launch.source.rstrip()}", call
+    return f"%%arrgpu --cuda{target}\n{_with_include(launch.source).rstrip()}", call
+
+
+def _with_include(source: str) -> str:
+    """One line in place of the primitives, so that the cell starts with the kernel."""
+    header = header_for(source)
+    include = f"#include <{HEADER_NAME}>  // The primitives, which the Kernels tab lists.\n"
+    return include + source.removeprefix(header) if header and source.startswith(header) else source
 
 
 def _planned(run: CellRun, kernel: Kernel) -> Any:

@@ -316,6 +316,8 @@ def _rows(cells: list[Html], columns: int, label: Any) -> list[Html]:
 def _number(value: float) -> str:
     if isinstance(value, int) and abs(value) < 10**6:
         return str(value)
+    if 0 < abs(value) < 1:
+        return f"{value:.2f}" if abs(value) >= 0.01 else f"{value:.0e}".replace("e-0", "e-")
     return f"{value:.0f}" if 1000 <= abs(value) < 10**6 else f"{value:.3g}".replace("e+0", "e")
 
 

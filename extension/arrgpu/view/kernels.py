@@ -54,7 +54,8 @@ def cuda_listing(run: CellRun, kernel: Kernel, most: int = 3000, header: bool = 
 def located_at_calls(ptx: str, header: int) -> str:
     """PTX in which inlined code belongs to the kernel's own line that calls it.
 
-    Where the compiler has lost the caller of a line of the `header`, the latest one stands in.
+    Where the compiler has lost the caller of an included file or of the first `header` lines,
+    the latest one stands in.
     """
     outermost: dict[str, str] = {}
     latest = ""
@@ -63,7 +64,8 @@ def located_at_calls(ptx: str, header: int) -> str:
         nonlocal latest
         here, caller = location.groups()
         outermost[here] = found = outermost.get(caller, caller) if caller else here
-        if not 0 < int(found.split()[1]) <= header:
+        file, line, _ = found.split()
+        if file == "1" and not 0 < int(line) <= header:
             latest = found
         return f".loc {latest or found}"
 

@@ -128,7 +128,7 @@ def _made_up(program: ir.Program, region: Any) -> list[Any]:
         if param.dtype.kind == "f":
             random.random(dtype=param.dtype, out=memory)
         start = -reaches[reaches < 0].sum() * memory.itemsize
-        return np.ndarray(shape, param.dtype, memory, start, strides * memory.itemsize)
+        return np.ndarray(tuple(shape), param.dtype, memory, start, strides * memory.itemsize)
 
     pairs = zip(program.params, region.recording.numbers)
     return [array_like(param) if isinstance(param, ir.Array) else n for param, n in pairs]

@@ -206,6 +206,7 @@ def sweep_chart(points: Sequence[Point], target: str) -> Html:
     name, crossing = NAMES[target], crossover(points)
     if crossing:
         verdict = f"The {name} code wins from about {count(float(f'{crossing:.2g}'))} elements."
+        verdict += " It also wins at the smallest size." * (points[0].ours < points[0].numpy)
     elif points[-1].ours < points[-1].numpy:
         verdict = f"The {name} code wins at every size tried."
     else:
