@@ -42,6 +42,9 @@ def simplify(b: Builder, op: str, args: tuple[Atom, ...], dtype: np.dtype) -> At
             return Const(evaluate(op, dtype, operands), dtype)
     if op == "cast":
         return _cast(b, args[0], dtype)
+    if op == "bitcast":
+        source = (b.operands(args[0], "bitcast") or args)[0]
+        return source if source.dtype == dtype else None
     rule = _RULES.get(op)
     return rule(b, *args) if rule else None
 

@@ -14,6 +14,8 @@ from arrkernel.optimise.cost import FEW_PLANES, code_size, deepest_points, is_fl
 from arrkernel.optimise.footprints import Footprint, accesses, footprints, stay_apart
 from arrkernel.optimise.structure import alias
 
+NEEDS_REDUCTION = "it needs the finished reduction"
+
 _MOST_STATEMENTS = 600  # Keeps compile time linear, and registers within reach.
 _MOST_SIBLING_ARRAYS = 16
 _LOPSIDED = 16  # A sweep this much smaller does not get to choose the other's outer axis.
@@ -107,7 +109,7 @@ def split_off(s: Sweep, outer: tuple[Var, ...]) -> tuple[tuple[Stmt, ...], tuple
 
 def merge(first: Cluster, second: Cluster, aliases: Aliases, facts: Facts) -> Cluster:
     if first.binds & second.free or second.binds & first.free:
-        raise Refusal("it needs the finished reduction")
+        raise Refusal(NEEDS_REDUCTION)
     for writer, other in ((first, second), (second, first)):
         touched = other.reads | other.writes
         if any(not touched.isdisjoint(aliases.closure([a]) - {a}) for a in writer.writes):

@@ -12,9 +12,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 
-from arrkernel.ir import Aliases, Alloc, Array, Binder, Check, Program, Stmt, Sweep, effects
+from arrkernel.ir import Aliases, Alloc, Array, Binder, Check, Op, Program, Stmt, Sweep, effects
 from arrkernel.ir.facts import Facts
-from arrkernel.optimise.clusters import Cluster, Refusal, merge
+from arrkernel.optimise.clusters import NEEDS_REDUCTION, Cluster, Refusal, merge
 from arrkernel.optimise.decisions import Decision
 from arrkernel.optimise.structure import Restructurer
 
@@ -104,6 +104,7 @@ class _Graph:
             self.try_merges(node, node.needs, sources)
             self.try_merges(node, siblings, sources)
             self.try_merges(node, self.sweeps[-_RECENT_SIBLINGS:], sources)
+            self.explain_waits(node)
             self.sweeps.append(node)
         self.definers.update(dict.fromkeys(s.binds, node))
         for array in touched.reads:
@@ -129,6 +130,14 @@ class _Graph:
             if is_fused or other in node.needs:
                 spans = other.statement.span, node.statement.span
                 self.record(Decision(*spans, sources.get(other, ""), is_fused, reason))
+
+    def explain_waits(self, node: _Node) -> None:
+        """Say why a sweep stays apart from a fold whose result it uses through scalar code."""
+        for need in node.needs:
+            if isinstance(need.statement, Op) and need.ancestors:
+                source = self.nodes[need.ancestors.bit_length() - 1].statement
+                spans = source.span, node.statement.span
+                self.record(Decision(*spans, "", False, NEEDS_REDUCTION))
 
     def merge(self, first: _Node, second: _Node) -> None:
         if first.position > second.position:

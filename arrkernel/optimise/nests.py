@@ -7,7 +7,9 @@ from arrkernel.ir import (
     ZERO,
     Array,
     Block,
+    Fold,
     Load,
+    Op,
     Program,
     Stmt,
     Store,
@@ -17,7 +19,7 @@ from arrkernel.ir import (
     walk,
 )
 from arrkernel.optimise.clusters import keeps_order
-from arrkernel.optimise.cost import Machine, arithmetic, is_speculatable
+from arrkernel.optimise.cost import Machine, arithmetic, inner_sweeps, is_flat, is_speculatable
 from arrkernel.optimise.footprints import accesses
 from arrkernel.optimise.structure import (
     Restructurer,
@@ -28,6 +30,7 @@ from arrkernel.optimise.structure import (
 )
 
 _MOST_SUNK = 4  # Cost of the scalar code that may move into an inner sweep.
+_MOST_SUNK_BESIDE_LOOPS = 16
 _LONG_ROW = 128
 _FAR = 64  # A stride at which little is left of locality.
 
@@ -45,27 +48,52 @@ class _Flattener(Restructurer):
         self.b.adopt(_in_memory_order(self.flattened(s)) if isinstance(s, Sweep) else s)
 
     def flattened(self, s: Sweep) -> Sweep:
-        if not s.body.body or not isinstance(inner := s.body.body[-1], Sweep):
+        match inner_sweeps(s):
+            case [inner] if not (inner.scans or s.segment):
+                at = s.body.body.index(inner)
+            case _:
+                return s
+        after = s.body.body[at + 1 :]
+        if not all(isinstance(x, Op) for x in after):
             return s
-        before = s.body.body[:-1]
+        gates = {x.binds[0]: x for x in after if not x.free.isdisjoint(inner.binds)}
+        before = s.body.body[:at] + tuple(x for x in after if x not in gates.values())
         written = self.aliases.closure(effects(s).writes)
-        can_sink = arithmetic(before) <= _MOST_SUNK and all(
+        most_sunk = _MOST_SUNK if is_flat(inner) else _MOST_SUNK_BESIDE_LOOPS
+        can_sink = arithmetic(before) <= most_sunk and all(
             is_speculatable(part) or (isinstance(part, Load) and part.array not in written)
             for part in before
         )
-        passes_folds_on = len(s.folds) == len(inner.folds) and all(
-            outer.values == fold.results and outer.operator is fold.operator
-            for outer, fold in zip(s.folds, inner.folds)
-        )
         is_rectangular = all(s.free.issuperset(extent.variables) for extent in inner.extents)
-        if not (can_sink and passes_folds_on and is_rectangular) or inner.scans or s.segment:
+        if not (can_sink and is_rectangular and gates.keys().isdisjoint(Block(before).free)):
             return s
         if any(isinstance(x, Store) and x.contested for x in walk(inner)):
             return s  # Apart, it still shows that only the inner points contest.
-        folds = [replace(fold, results=outer.results) for outer, fold in zip(s.folds, inner.folds)]
-        body = Block(before + inner.body.body)
+        if (sunk := _sunk_folds(s, inner, gates)) is None:
+            return s
+        body = Block(before + inner.body.body + sunk[1])
         indices, extents = s.indices + inner.indices, s.extents + inner.extents
-        return Sweep(indices, extents, body, tuple(folds), span=inner.span)
+        return Sweep(indices, extents, body, sunk[0], span=inner.span)
+
+
+def _sunk_folds(
+    outer: Sweep, inner: Sweep, gates: dict[Any, Stmt]
+) -> tuple[tuple[Fold, ...], tuple[Stmt, ...]] | None:
+    """The folds of both sweeps as one, if the outer ones only pass the inner ones on. They may do
+    so through *gates*, which choose between an inner total and the neutral."""
+    totals: dict[Any, Fold] = {fold.results: fold for fold in inner.folds}
+    folds, moved = [], []
+    for fold in outer.folds:
+        source, gate = totals.get(fold.values), gates.get(fold.values[0])
+        if isinstance(gate, Op) and gate.op == "select" and gate.args[2:] == fold.operator.neutral:
+            source = totals.get(gate.args[1:2]) if gate.args[0] not in inner.binds else None
+        if source is None or source.operator is not fold.operator:
+            return None
+        if isinstance(gate, Op):
+            moved.append(replace(gate, args=(gate.args[0], *source.values, gate.args[2])))
+        folds.append(fold if gate else replace(source, results=fold.results))
+    is_whole = len(moved) == len(gates) and len(folds) == len(inner.folds)
+    return (tuple(folds), tuple(moved)) if is_whole else None
 
 
 def distance_moved(s: Stmt, axis: Var) -> int:

@@ -5,13 +5,14 @@ it. Each written array must be touched at different elements by different trips,
 accumulated into.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from arrkernel.ir import (
-    BOOL,
     INT64,
     ZERO,
     Accumulate,
@@ -21,7 +22,6 @@ from arrkernel.ir import (
     Const,
     Fold,
     Loop,
-    Op,
     Operator,
     Program,
     Stmt,
@@ -79,32 +79,54 @@ class _Paralleliser(Restructurer):
         if (independent := self.with_independent_trips(s)) is None:
             return False
         s, body = independent, list(independent.body.body)
-        folds, after = [record.fold for record in records], []
-        entries: Any = zip(s.carried, s.initial, s.body.results, s.results, roles)
-        for carried, initial, value, result, role in entries:
-            total = result.fresh()
-            if isinstance(role, str):
-                operator = primitive(role, carried.dtype)
-                folds.append(Fold((total,), operator, (value,), span=s.span))
-                after.append(Op(result, role, (initial, total), span=s.span))
-            else:
-                operator, stamp, is_assigned = self.latest(carried.dtype), Var(""), Var("", BOOL)
-                folds.append(Fold((stamp, total), operator, (role, value), span=s.span))
-                after.append(Op(is_assigned, "le", (ZERO, stamp), span=s.span))
-                after.append(Op(result, "select", (is_assigned, total, initial), span=s.span))
-            body.insert(0, alias(carried, operator.neutral[-1]))
         assert s.trips is not None
         extent = self.b.op("max", s.trips, 0)
+        folds, endings = [record.fold for record in records], []
+        entries: Any = zip(s.carried, s.initial, s.body.results, roles)
+        for carried, initial, value, role in entries:
+            is_reduction = isinstance(role, str)
+            start = (
+                primitive(role, value.dtype).neutral[0] if is_reduction else Const(0, value.dtype)
+            )
+            body.insert(0, alias(carried, start))
+            with self.b.scope() as extra:
+                operator, values, ending = self.as_fold(role, s.index, extent, value, initial)
+            body += extra
+            totals = tuple(Var(carried.name, value.dtype) for value in values)
+            folds.append(Fold(totals, operator, values, span=s.span))
+            endings.append(partial(ending, *totals))
         updates = self.fold_fixed_accumulations(s, body, folds)
         self.b.adopt(Sweep((s.index,), (extent,), Block(tuple(body)), tuple(folds), span=s.span))
-        for statement in after:
-            self.b.adopt(statement)
+        finals: Any = list(zip(s.results, [ending() for ending in endings]))
         for record in records:
-            for result, value in zip(record.results, inline(self.b, record.update, {})):
-                self.b.adopt(alias(result, value))
+            finals += zip(record.results, inline(self.b, record.update, {}))
+        for result, value in finals:
+            self.b.adopt(alias(result, value))
         if updates:
             self.b.branch(self.b.op("lt", ZERO, extent), lambda: self.update(updates))
         return True
+
+    def as_fold(
+        self, role: str | Atom, trip: Var, trips: Atom, value: Atom, initial: Atom
+    ) -> tuple[Operator, tuple[Atom, ...], Callable[..., Atom]]:
+        """For a carried scalar: an operator, what it folds, and how to finish from the totals."""
+        b, dtype = self.b, value.dtype
+        if isinstance(role, str):
+            return primitive(role, dtype), (value,), lambda total: b.op(role, initial, total)
+        if role is not trip:
+            return (
+                self.latest(dtype),
+                (role, value),
+                lambda stamp, total: b.select(b.op("le", 0, stamp), total, initial),
+            )
+        # Every trip assigns it, so only the last one's bits count.
+        word = np.dtype(f"i{dtype.itemsize}") if dtype.kind == "f" else dtype
+        bits = b.select(b.op("eq", trip, trips - 1), b.op("bitcast", value, dtype=word), 0)
+
+        def ending(total: Atom) -> Atom:
+            return b.select(b.op("lt", 0, trips), b.op("bitcast", total, dtype=dtype), initial)
+
+        return primitive("or", word), (bits,), ending
 
     def latest(self, dtype: np.dtype) -> Operator:
         def combine(left: tuple[Var, ...], right: tuple[Var, ...]) -> list[Atom]:

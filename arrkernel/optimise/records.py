@@ -79,7 +79,7 @@ def _record(b: Builder, s: Loop, test: Op, side: int, op: str) -> Record | None:
     filtering = (  # A NaN never sets a record.
         Op(is_number, "eq", (score, score), span=test.span),
         Op(candidate, "select", (is_number, score, operator.neutral[0]), span=test.span),
-        *map(alias, copies, seen),
+        *(Op(copy, "bitcast", (var,)) for copy, var in zip(copies, seen)),
     )
     values: tuple[Atom, ...] = (candidate,)
     if seen:

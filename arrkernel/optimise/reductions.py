@@ -22,7 +22,7 @@ from arrkernel.ir import (
     variables_of,
 )
 from arrkernel.ir.operators import PRIMITIVES
-from arrkernel.optimise.structure import with_blocks
+from arrkernel.optimise.structure import is_alias, with_blocks
 
 
 class _Chain:
@@ -62,6 +62,8 @@ class _Chain:
             pattern = [*map(self.holds, s.args)] if isinstance(s, Op) else []
             if not isinstance(s, Op):
                 self.is_broken = True
+            elif is_alias(s):
+                self.members.add(s.result)
             elif s.op == "select" and not pattern[0]:
                 self.join(s.result, pattern[1:])
             elif (s.op in PRIMITIVES and sum(pattern) == 1) or (s.op, pattern) == _SUBTRACTS:
@@ -132,6 +134,9 @@ class _Stamper:
 
     def statement(self, s: Stmt) -> list[Stmt]:
         if s.free.isdisjoint(self.stamps):
+            return [s]
+        if is_alias(s):
+            self.stamps[s.result] = self.stamp(s.args[0])
             return [s]
         if isinstance(s, Op) and s.op == "select":
             self.require_unrelated(s.args[:1])

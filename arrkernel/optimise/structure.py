@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeGuard
 
 from arrkernel.ir import (
     Aliases,
@@ -118,6 +118,10 @@ def substitute_statements(s: Stmt, change: Callable[[Stmt], Stmt]) -> Any:
         for block in bodies(s)
     ]
     return with_blocks(s, blocks) if blocks else change(s)
+
+
+def is_alias(s: Stmt) -> TypeGuard[Op]:
+    return isinstance(s, Op) and s.op == "cast" and s.result.dtype == s.args[0].dtype
 
 
 def alias(var: Var, value: Atom) -> Op:

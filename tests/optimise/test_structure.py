@@ -94,6 +94,12 @@ def a_map_after_a_whole_reduction(x):
     return x - x.max()
 
 
+@becomes("S a S", REALS[0], refusal="needs the finished reduction")
+def a_map_after_arithmetic_on_a_sum(x):
+    weight = x * x
+    return weight / (weight.sum() + 1)
+
+
 @becomes("a S a S", REALS[0], refusal="different index spaces")
 def a_dear_producer_is_not_repeated(x):
     e = np.exp(x)
@@ -199,6 +205,18 @@ def the_first_low_integer(x):
         if x[i] < low:
             low, where = x[i], i
     return low, where
+
+
+@becomes("S[L]", REALS)
+def what_the_last_point_left(x):
+    z = 0.0
+    for i in range(x.shape[0]):
+        for j in range(x.shape[1]):
+            z = x[i, j] + 1 / (i + 1)
+            while z < 9:
+                z = z * z + 0.5
+            x[i, j] = z
+    return z
 
 
 @becomes("S", VECTOR)
