@@ -104,8 +104,10 @@ def _walks_down(sweep: ir.Sweep, down: ir.Sweep, tuning: Tuning) -> bool:
     for s in down.body.body:
         if isinstance(s, ir.Load | ir.Store) and s.free.issuperset(sweep.indices + down.indices):
             is_large = likely(s.array.size) * s.array.dtype.itemsize >= tuning.stream_bytes // 16
-            step = s.array.offset(s.indices).coefficient(sweep.indices[-1])
-            if is_large and isinstance(step, ir.Const) and abs(step.value) <= LONGEST_SHUFFLED_STEP:
+            offset = s.array.offset(s.indices)
+            step, pitch = (offset.coefficient(each.indices[-1]) for each in (sweep, down))
+            is_across = isinstance(step, ir.Const) and abs(step.value) <= LONGEST_SHUFFLED_STEP
+            if is_large and is_across and abs(pitch.estimate()) > LONGEST_SHUFFLED_STEP:
                 return True
     return False
 

@@ -9,6 +9,7 @@ types: the caller's guards have done so.
 """
 
 import ctypes
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -26,52 +27,37 @@ ARRAY_FIELDS = {
 """Byte offsets in an ndarray. They are part of NumPy's ABI."""
 
 
-def _array_field(name: str) -> str:
-    return f"""
-define internal ptr @ark_array_{name}(ptr %array) alwaysinline {{
-  %field = getelementptr i8, ptr %array, i64 {ARRAY_FIELDS[name]}
-  %value = load ptr, ptr %field
-  ret ptr %value
-}}"""
-
+if sys.version_info >= (3, 13):
+    _READ_CLOCK = """%time = alloca i64
+  call i32 @PyTime_PerfCounterRaw(ptr %time)
+  %now = load i64, ptr %time"""
+else:
+    _READ_CLOCK = "%now = call i64 @_PyTime_GetPerfCounter()"
 
 SUPPORT = Support(
-    "".join(map(_array_field, ["data", "shape", "strides", "dtype"]))
-    + f"""
-define internal ptr @ark_argument(ptr %arguments, i64 %position) alwaysinline {{
-  %slot = getelementptr ptr, ptr %arguments, i64 %position
-  %object = load ptr, ptr %slot
-  ret ptr %object
+    f"""
+define internal ptr @ark_array_data(ptr %array) alwaysinline {{
+  %field = getelementptr i8, ptr %array, i64 {ARRAY_FIELDS["data"]}
+  %data = load ptr, ptr %field
+  ret ptr %data
 }}
-; Where a Python float or complex, or a NumPy number, keeps its value.
-define internal ptr @ark_scalar_data(ptr %scalar) alwaysinline {{
-  %value = getelementptr i8, ptr %scalar, i64 {_HEADER}
-  ret ptr %value
+; Nanoseconds. It needs no GIL.
+define internal i64 @ark_clock() alwaysinline {{
+  {_READ_CLOCK}
+  ret i64 %now
 }}
-define internal ptr @ark_none() alwaysinline {{
-  call void @Py_IncRef(ptr @_Py_NoneStruct)
-  ret ptr @_Py_NoneStruct
-}}
-@_Py_NoneStruct = external global i8
+declare i32 @PyTime_PerfCounterRaw(ptr)
+declare i64 @_PyTime_GetPerfCounter()
 declare void @Py_IncRef(ptr)
 declare void @Py_DecRef(ptr)
-declare i64 @PyLong_AsLongLong(ptr)
-declare i64 @PyLong_AsLongLongAndOverflow(ptr, ptr)
 declare double @PyFloat_AsDouble(ptr)
 declare i32 @PyObject_IsTrue(ptr)
-declare ptr @PyLong_FromLongLong(i64)
-declare ptr @PyFloat_FromDouble(double)
-declare ptr @PyComplex_FromDoubles(double, double)
-declare ptr @PyBool_FromLong(i64)
 declare ptr @PyTuple_New(i64)
 declare ptr @PyTuple_GetItem(ptr, i64)
 declare i32 @PyTuple_SetItem(ptr, i64, ptr)
-declare ptr @PyObject_Vectorcall(ptr, ptr, i64, ptr)
 declare ptr @PyErr_Occurred()
 declare ptr @PyEval_SaveThread()
 declare void @PyEval_RestoreThread(ptr)
-declare i32 @PyGILState_Ensure()
-declare void @PyGILState_Release(i32)
 """
 )
 

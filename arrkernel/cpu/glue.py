@@ -1,20 +1,15 @@
 """Native helpers that every compiled program shares, compiled once."""
 
-import sys
 from functools import cache
 
 import numpy as np
 
-from arrkernel.cpu import cpython, engine, interrupt, memory
-from arrkernel.cpu.context import FLAG_FIELD, INTERRUPTED, SIZE_FIELD
+from arrkernel.cpu import cpython, engine, memory
+from arrkernel.cpu.context import SIZE_FIELD
 from arrkernel.cpu.engine import Effort, Support
-from arrkernel.cpu.machine import host
-from arrkernel.cpu.threads import relax
 
 _DECLARATIONS = """
 declare void @ark_empty_slots(ptr, i64) nounwind
-declare void @ark_await_turn(ptr, i64, ptr) nounwind
-declare i64 @ark_clock() nounwind
 declare ptr @ark_new_result(ptr, ptr, ptr, ptr, i32, ptr, i64, i64, i1) nounwind
 declare ptr @ark_new_scalar(ptr, ptr, ptr) nounwind
 declare ptr @ark_report_failure(ptr, ptr) nounwind cold
@@ -22,8 +17,6 @@ declare i64 @PyLong_AsUnsignedLongLongMask(ptr)
 """
 _EXPORTS = [
     "ark_empty_slots",
-    "ark_await_turn",
-    "ark_clock",
     "ark_new_result",
     "ark_report_failure",
 ]
@@ -37,37 +30,23 @@ def support() -> Support:
         "ark_new_array": cpython.numpy_function(94),  # PyArray_NewFromDescr
         "ark_set_base": cpython.numpy_function(282),  # PyArray_SetBaseObject
     }
-    linked = [Support(symbols=outside), memory.support(), interrupt.SUPPORT]
+    linked = [Support(symbols=outside), memory.support()]
     library = engine.load(source(), _EXPORTS, linked, Effort.NONE).keep_forever()
     symbols = {name: library[name] for name in _EXPORTS}
     return Support(_DECLARATIONS, symbols | {"ark_new_scalar": cpython.numpy_function(60)})
 
 
 def source() -> str:
-    if sys.version_info >= (3, 13):
-        clock = "%time = alloca i64\n  call i32 @PyTime_PerfCounterRaw(ptr %time)\n"
-        clock += "  %now = load i64, ptr %time"
-    else:
-        clock = "%now = call i64 @_PyTime_GetPerfCounter()"
-    pause, give_way = relax(host())
     writable = 0x400
     return f"""
 @ark_ndarray = external global i8
 @failure_format = private constant [3 x i8] c"LL\\00"
 declare ptr @ark_new_array(ptr, ptr, i32, ptr, ptr, ptr, i32, ptr)
 declare i32 @ark_set_base(ptr, ptr)
-declare i32 @PyTime_PerfCounterRaw(ptr)
-declare i64 @_PyTime_GetPerfCounter()
 declare ptr @PyObject_CallFunction(ptr, ptr, ...)
 declare ptr @PyErr_Occurred()
 declare void @Py_IncRef(ptr)
 declare void @Py_DecRef(ptr)
-declare i32 @{give_way}()
-
-define i64 @ark_clock() nounwind {{
-  {clock}
-  ret i64 %now
-}}
 
 define void @ark_empty_slots(ptr %slots, i64 %count) nounwind {{
 entry:
@@ -81,37 +60,6 @@ empty:
   %next = add i64 %at, 1
   %more = icmp slt i64 %next, %count
   br i1 %more, label %empty, label %done
-done:
-  ret void
-}}
-
-; Returns when it is the task's turn, or when the call has failed.
-define void @ark_await_turn(ptr %turn, i64 %task, ptr %call) nounwind {{
-entry:
-  br label %look
-look:
-  %spins = phi i32 [1, %entry], [%next, %pause], [%next, %yield]
-  %current = load atomic i64, ptr %turn acquire, align 8
-  %status = load atomic i64, ptr %call monotonic, align 8
-  %ours = icmp eq i64 %current, %task
-  %failed = icmp ne i64 %status, 0
-  %over = or i1 %ours, %failed
-  br i1 %over, label %done, label %pause
-pause:
-  {pause}
-  %next = add i32 %spins, 1
-  %phase = and i32 %spins, 255
-  %yield_now = icmp eq i32 %phase, 0
-  br i1 %yield_now, label %yield, label %look
-yield:
-  call i32 @{give_way}()
-  %flag_field = getelementptr i64, ptr %call, i64 {FLAG_FIELD}
-  %flag = load ptr, ptr %flag_field
-  %stop = call i1 @ark_interrupted(ptr %flag)
-  br i1 %stop, label %interrupted, label %look
-interrupted:
-  store atomic i64 {INTERRUPTED}, ptr %call monotonic, align 8
-  br label %done
 done:
   ret void
 }}

@@ -3,7 +3,6 @@
     %block = call ptr @ark_allocate(i64 %bytes)   ; 64-byte aligned, or null; no GIL needed
     call void @ark_free(ptr %block)               ; null is allowed; no GIL needed
     %array = call ptr @ark_adopt(ptr %block, ptr %dtype, i32 %rank, ptr %shape, ptr %strides)
-    %null  = call ptr @ark_out_of_memory(i64 %bytes)    ; sets MemoryError
 
 Fresh pages cost more than most kernels, so a freed block waits in the list of its *size class*
 (four to each power of two) for the next request. The idle blocks have a cap on their total. When
@@ -29,9 +28,8 @@ DECLARATIONS = """
 declare noalias align 64 ptr @ark_allocate(i64) nounwind
 declare void @ark_free(ptr) nounwind
 declare ptr @ark_adopt(ptr, ptr, i32, ptr, ptr) nounwind
-declare ptr @ark_out_of_memory(i64) nounwind cold
 """
-_EXPORTS = ["ark_allocate", "ark_free", "ark_adopt", "ark_out_of_memory"]
+_EXPORTS = ["ark_allocate", "ark_free", "ark_adopt"]
 _HANDLER_FUNCTIONS = ["numpy_malloc", "numpy_calloc", "numpy_realloc", "numpy_free"]
 
 PADDING = 128
@@ -113,7 +111,6 @@ def _start() -> Support:
         "ark_memory_pool": ctypes.addressof(_pool),
         "ark_ndarray": id(np.ndarray),
         "ark_new_array": numpy_function(94),  # PyArray_NewFromDescr
-        "ark_raise": immortal_address(raise_out_of_memory),
     }
     library = engine.load(
         source(), exports + _HANDLER_FUNCTIONS, [Support(symbols=outside)], Effort.NONE
@@ -156,10 +153,7 @@ def source() -> str:
     return f"""
 @ark_memory_pool = external global i8
 @ark_ndarray = external global i8
-@ark_raise = external global i8
-@size_format = private constant [2 x i8] c"K\\00"
 declare ptr @ark_new_array(ptr, ptr, i32, ptr, ptr, ptr, i32, ptr)
-declare ptr @PyObject_CallFunction(ptr, ptr, ...)
 declare void @Py_IncRef(ptr)
 declare ptr @malloc(i64)
 declare void @free(ptr)
@@ -360,11 +354,6 @@ own:
   ret ptr %array
 give_up:
   call void @ark_free(ptr %block)
-  ret ptr null
-}}
-
-define ptr @ark_out_of_memory(i64 %bytes) nounwind {{
-  call ptr (ptr, ptr, ...) @PyObject_CallFunction(ptr @ark_raise, ptr @size_format, i64 %bytes)
   ret ptr null
 }}
 

@@ -14,7 +14,7 @@ from dataclasses import replace
 
 from arrkernel import ir
 from arrkernel.cpu.code import BITS, Code, Value, constant
-from arrkernel.cpu.context import CALL, FAILED, FLAG, FLAG_FIELD, Context
+from arrkernel.cpu.context import CALL, FAILED, FLAG, FLAG_FIELD, INTERRUPTED, Context
 from arrkernel.cpu.costs import Lanes, likely_extents
 from arrkernel.cpu.folds import CompensatedSum, Running, is_float_sum
 from arrkernel.cpu.nests import Nest
@@ -225,7 +225,7 @@ class Team:
         own = Nest(
             worker, stage.sweep, plan, (begin, code.select(is_last, begin, end)), carries
         ).run()
-        code.call("void", "ark_await_turn", record, _TASK, CALL)
+        worker.fail_if(code.call("i1", "ark_await_turn", record, _TASK, CALL, FLAG), INTERRUPTED)
         worker.leave_if_failed()
         place = code.offset(record, "i8", 8)
         found, before, after = iter(layout.read(code, place)), {}, []

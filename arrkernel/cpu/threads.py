@@ -2,8 +2,10 @@
 
     call void @ark_parallel_for(ptr @task, ptr %context, i64 %tasks, ptr %interrupt_flag)
     define internal void @task(ptr %context, i64 %index, i64 %worker)
+    %interrupted = call i1 @ark_await_turn(ptr %turn, i64 %index, ptr %failed, ptr %interrupt_flag)
 
-Every task runs once. Tasks are claimed in increasing order, so one may wait for an earlier one.
+Every task runs once. Tasks are claimed in increasing order, so one may wait for an earlier one:
+`ark_await_turn` returns once the word at `%turn` is its index, or that at `%failed` is not zero.
 `%worker` is below both `count()` and `%tasks`, and differs between tasks that run at the same time.
 
 A job is published in one word, its *ticket*: the number of tasks and the next one to claim. The
@@ -12,6 +14,9 @@ that the OS has not scheduled therefore delays nobody. Workers spin briefly betw
 sleep; each wakes, or first starts, two others. While one call has the pool, any other call (from
 another Python thread, or from within a task) runs its tasks by itself.
 
+Tasks that take turns advance only while all their threads have a core. So each time that one is
+kept waiting for long, half of the job's threads leave it to the others.
+
 Threads and locks are CPython's portable C ones. Workers never touch the interpreter.
 """
 
@@ -19,13 +24,17 @@ import ctypes
 import os
 from functools import cache
 
-from arrkernel.cpu import engine, interrupt, limits
+from arrkernel.cpu import cpython, engine, interrupt, limits
 from arrkernel.cpu.cpython import api, static_memory
 from arrkernel.cpu.engine import Effort, Support
 from arrkernel.cpu.machine import Machine, host
 from arrkernel.errors import TargetError
 
-DECLARATIONS = "declare void @ark_parallel_for(ptr, ptr, i64, ptr)"
+DECLARATIONS = """
+declare void @ark_parallel_for(ptr, ptr, i64, ptr)
+declare i1 @ark_await_turn(ptr, i64, ptr, ptr)
+"""
+_EXPORTS = ["ark_parallel_for", "ark_await_turn"]
 
 
 @cache
@@ -63,15 +72,15 @@ def pool(threads: int) -> Support:
     reset()
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=reset)
-    linked = [interrupt.SUPPORT, Support(symbols={"ark_pool": state})]
-    library = engine.load(source(host()), ["ark_parallel_for"], linked, Effort.NONE)
-    return Support(DECLARATIONS, {"ark_parallel_for": library.keep_forever()["ark_parallel_for"]})
+    linked = [cpython.SUPPORT, interrupt.SUPPORT, Support(symbols={"ark_pool": state})]
+    library = engine.load(source(host()), _EXPORTS, linked, Effort.NONE).keep_forever()
+    return Support(DECLARATIONS, {name: library[name] for name in _EXPORTS})
 
 
 # Byte offsets in a pool. What different threads write at different times lies in different lines.
 _LINE = 128
 _THREADS = 0
-_TICKET, _TASK, _CONTEXT = _LINE, _LINE + 8, _LINE + 16
+_TICKET, _TASK, _CONTEXT, _WELCOME = (_LINE + 8 * position for position in range(4))
 _UNFINISHED = 2 * _LINE
 _BUSY = 3 * _LINE
 _SLOTS = 4 * _LINE
@@ -82,9 +91,10 @@ _LOCK = 8
 _SPINS = 8192  # Some 0.2 ms: longer than the Python between two calls, and than a wake-up.
 _SPINS_PER_YIELD = 64
 _NAP_MICROSECONDS = 20_000
+_LONG_WAIT_NANOSECONDS = 500_000  # More than a task that takes turns, even with a page fault.
 
 
-def relax(machine: Machine) -> tuple[str, str]:
+def _relax(machine: Machine) -> tuple[str, str]:
     """The instruction that eases a spin, and the function that gives the core to another thread."""
     if machine.is_x86:
         pause = "call void @llvm.x86.sse2.pause()"
@@ -94,7 +104,7 @@ def relax(machine: Machine) -> tuple[str, str]:
 
 
 def source(machine: Machine) -> str:
-    pause, give_way = relax(machine)
+    pause, give_way = _relax(machine)
 
     def field(offset: int) -> str:
         return f"getelementptr (i8, ptr @ark_pool, i64 {offset})"
@@ -118,6 +128,8 @@ acquire:
 publish:
   store ptr %task, ptr {field(_TASK)}
   store ptr %context, ptr {field(_CONTEXT)}
+  %threads = load i64, ptr {field(_THREADS)}
+  store atomic i64 %threads, ptr {field(_WELCOME)} monotonic, align 8
   store atomic i64 %tasks, ptr {field(_UNFINISHED)} monotonic, align 8
   %high = shl i64 %tasks, 32
   %first_claimed = or i64 %high, 1
@@ -144,6 +156,62 @@ run:
   br label %alone
 done:
   ret void
+}}
+
+define i1 @ark_await_turn(ptr %turn, i64 %task, ptr %failed, ptr %flag) nounwind {{
+entry:
+  %since = alloca i64
+  store i64 0, ptr %since
+  br label %look
+look:
+  %spins = phi i32 [1, %entry], [%next, %pause], [%next, %attend]
+  %current = load atomic i64, ptr %turn acquire, align 8
+  %status = load atomic i64, ptr %failed monotonic, align 8
+  %ours = icmp eq i64 %current, %task
+  %has_failed = icmp ne i64 %status, 0
+  %over = or i1 %ours, %has_failed
+  br i1 %over, label %review, label %pause
+pause:
+  {pause}
+  %next = add i32 %spins, 1
+  %phase = and i32 %spins, {4 * _SPINS_PER_YIELD - 1}
+  %yield_now = icmp eq i32 %phase, 0
+  br i1 %yield_now, label %yield, label %look
+yield:
+  ; Only the next in line keeps the time, so that one delay counts once.
+  %ahead = sub i64 %task, %current
+  %is_next = icmp eq i64 %ahead, 1
+  %earlier = load i64, ptr %since
+  %is_first = icmp eq i64 %earlier, 0
+  %starts = and i1 %is_next, %is_first
+  br i1 %starts, label %start_timing, label %attend
+start_timing:
+  %started = call i64 @ark_clock()
+  store i64 %started, ptr %since
+  br label %attend
+attend:
+  call i32 @{give_way}()
+  %stop = call i1 @ark_interrupted(ptr %flag)
+  br i1 %stop, label %interrupted, label %look
+interrupted:
+  ret i1 true
+review:
+  %start = load i64, ptr %since
+  %was_timed = icmp ne i64 %start, 0
+  br i1 %was_timed, label %measure, label %done
+measure:
+  %now = call i64 @ark_clock()
+  %waited = sub i64 %now, %start
+  %is_long = icmp sgt i64 %waited, {_LONG_WAIT_NANOSECONDS}
+  br i1 %is_long, label %thin_out, label %done
+thin_out:
+  %welcome = load atomic i64, ptr {field(_WELCOME)} monotonic, align 8
+  %half = lshr i64 %welcome, 1
+  %fewer = call i64 @llvm.umax.i64(i64 %half, i64 1)
+  store atomic i64 %fewer, ptr {field(_WELCOME)} monotonic, align 8
+  br label %done
+done:
+  ret i1 false
 }}
 
 define internal void @worker_main(ptr %argument) nounwind {{
@@ -178,9 +246,12 @@ entry:
   call void @wake(i64 %right, i64 %tasks)
   br label %run
 run:
-  %index = phi i64 [%first, %entry], [%next, %run]
-  %count = phi i64 [1, %entry], [%next_count, %run]
+  %index = phi i64 [%first, %entry], [%next, %claim]
+  %count = phi i64 [1, %entry], [%next_count, %claim]
   call void %task(ptr %context, i64 %index, i64 %worker)
+  %stays = call i1 @is_welcome(i64 %worker)
+  br i1 %stays, label %claim, label %report
+claim:
   %next_count = add i64 %count, 1
   %ticket = atomicrmw add ptr {field(_TICKET)}, i64 1 monotonic
   %next = and i64 %ticket, {2**32 - 1}
@@ -201,8 +272,16 @@ define internal i1 @open_to(i64 %worker, i64 %ticket) alwaysinline {{
   %tasks = lshr i64 %ticket, 32
   %next = and i64 %ticket, {2**32 - 1}
   %highest = call i64 @llvm.umax.i64(i64 %next, i64 %worker)
-  %open = icmp ult i64 %highest, %tasks
+  %has_task = icmp ult i64 %highest, %tasks
+  %welcome = call i1 @is_welcome(i64 %worker)
+  %open = and i1 %has_task, %welcome
   ret i1 %open
+}}
+
+define internal i1 @is_welcome(i64 %worker) alwaysinline {{
+  %count = load atomic i64, ptr {field(_WELCOME)} monotonic, align 8
+  %welcome = icmp ult i64 %worker, %count
+  ret i1 %welcome
 }}
 
 ; What a thread waits for: the caller for the job's end, a worker for a task.

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from arrkernel.cpu import cpython, engine, machine
+from tests.cpu.native import PYTHON
 
 
 def sine_plus(number):
@@ -63,29 +64,21 @@ def test_threads_compile_at_once():
 
 def test_a_builtin_reads_python_objects_and_keeps_its_code_alive():
     text = """
-define ptr @scaled_last(ptr %self, ptr %arguments, i64 %count) {
+define ptr @scaled_first(ptr %self, ptr %arguments, i64 %count) {
   %array = call ptr @ark_argument(ptr %arguments, i64 0)
   %data = call ptr @ark_array_data(ptr %array)
-  %shape = call ptr @ark_array_shape(ptr %array)
-  %strides = call ptr @ark_array_strides(ptr %array)
-  %length = load i64, ptr %shape
-  %stride = load i64, ptr %strides
-  %index = sub i64 %length, 1
-  %offset = mul i64 %index, %stride
-  %place = getelementptr i8, ptr %data, i64 %offset
-  %last = load double, ptr %place
+  %first = load double, ptr %data
   %scalar = call ptr @ark_argument(ptr %arguments, i64 1)
-  %scalar_data = call ptr @ark_scalar_data(ptr %scalar)
-  %factor = load double, ptr %scalar_data
-  %product = fmul double %last, %factor
+  %factor = call double @PyFloat_AsDouble(ptr %scalar)
+  %product = fmul double %first, %factor
   %result = call ptr @PyFloat_FromDouble(double %product)
   ret ptr %result
 }"""
-    library = engine.load(text, ["scaled_last"], [cpython.SUPPORT])
-    function, alive = cpython.builtin(library, "scaled_last"), weakref.ref(library)
+    library = engine.load(text, ["scaled_first"], [PYTHON])
+    function, alive = cpython.builtin(library, "scaled_first"), weakref.ref(library)
     del library
     gc.collect()
-    assert function(np.arange(9.0)[::3], 0.5) == function(np.arange(4.0), np.float64(1)) == 3
+    assert function(np.arange(9.0)[6:], 0.5) == function(np.arange(4.0)[::-1], np.float64(1)) == 3
     del function
     assert alive() is None
 

@@ -11,6 +11,7 @@ import pytest
 from jupyter_client.manager import run_kernel
 
 from arrkernel.cpu import cpython, engine, interrupt
+from tests.cpu.native import PYTHON
 
 # Sets flags[1], then spins until flags[0] is set.
 PROGRAM = """
@@ -41,7 +42,7 @@ finished:
 
 @cache
 def builtin():
-    library = engine.load(PROGRAM, ["spin"], [cpython.SUPPORT, interrupt.SUPPORT])
+    library = engine.load(PROGRAM, ["spin"], [PYTHON, interrupt.SUPPORT])
     return cpython.builtin(library, "spin")
 
 

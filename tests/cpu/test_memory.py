@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from arrkernel.cpu import cpython, engine, machine, memory
+from tests.cpu.native import PYTHON
 
 PROGRAM = """
 define ptr @empty(ptr %self, ptr %arguments, i64 %count) {
@@ -22,7 +23,7 @@ adopt:
   %array = call ptr @ark_adopt(ptr %block, ptr %dtype, i32 1, ptr %shape, ptr null)
   ret ptr %array
 fail:
-  %null = call ptr @ark_out_of_memory(i64 %bytes)
+  %null = call ptr @PyErr_NoMemory()
   ret ptr %null
 }
 
@@ -55,7 +56,7 @@ MIB = 1 << 20
 
 @pytest.fixture(scope="module")
 def library():
-    return engine.load(PROGRAM, ["empty", "churn"], [cpython.SUPPORT, memory.support()])
+    return engine.load(PROGRAM, ["empty", "churn"], [PYTHON, memory.support()])
 
 
 @pytest.fixture
@@ -109,13 +110,20 @@ def test_idle_blocks_stay_under_the_cap(empty):
         memory.set_cap(former)
 
 
-def test_running_out_empties_the_pool_and_names_the_size(empty):
+def test_running_out_empties_the_pool(empty):
     empty(MIB)
-    with pytest.raises(MemoryError, match=f"{2**59:,} bytes"):
+    with pytest.raises(MemoryError):
         empty(2**59)
     assert memory.idle_bytes() == 0
     with pytest.raises(MemoryError):
         empty(-1)
+
+
+def test_long_blocks_lie_apart_within_their_pages(empty):
+    memory.release()
+    arrays = [empty(size) for size in [MIB // 8, 4 * MIB] * 4]
+    places = sorted(array.ctypes.data % 4096 for array in arrays)
+    assert min(np.diff([16, *places, 4096])) >= 256  # NumPy's are at 16.
 
 
 def test_results_leak_no_references(empty):

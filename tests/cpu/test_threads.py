@@ -12,6 +12,7 @@ import pytest
 
 from arrkernel.cpu import cpython, engine, interrupt, limits, machine, threads
 from arrkernel.errors import TargetError
+from tests.cpu.native import PYTHON
 
 # Task i adds 1 to log[i, 0] and stores its worker in log[i, 1].
 PROGRAM = """
@@ -43,6 +44,16 @@ define internal void @nest(ptr %log, i64 %index, i64 %worker) {
   call void @ark_parallel_for(ptr @record, ptr %part, i64 10, ptr %flag)
   ret void
 }
+; Slow tasks that take turns. The turn and the failure flag follow the log of 60.
+define internal void @dawdle(ptr %log, i64 %index, i64 %worker) {
+  %turn = getelementptr [2 x i64], ptr %log, i64 60, i64 0
+  %failed = getelementptr [2 x i64], ptr %log, i64 60, i64 1
+  call i1 @ark_await_turn(ptr %turn, i64 %index, ptr %failed, ptr @ark_never_interrupted)
+  call i32 @usleep(i32 3000)
+  call void @record(ptr %log, i64 %index, i64 %worker)
+  atomicrmw add ptr %turn, i64 1 seq_cst
+  ret void
+}
 define internal void @hang_in_worker(ptr %log, i64 %index, i64 %worker) {
   call void @meet(ptr %log, i64 %index, i64 %worker)
   %is_caller = icmp eq i64 %worker, 0
@@ -71,14 +82,14 @@ define ptr @run_TASK(ptr %self, ptr %arguments, i64 %count) {
   ret ptr %result
 }
 """
-TASKS = ["record", "meet", "nest", "hang_in_worker"]
+TASKS = ["record", "meet", "nest", "dawdle", "hang_in_worker"]
 THREADS = 5
 
 
 def link(pool):
     text = PROGRAM + "".join(ENTRY.replace("TASK", task) for task in TASKS)
     names = [f"run_{task}" for task in TASKS]
-    library = engine.load(text, names, [cpython.SUPPORT, interrupt.SUPPORT, pool])
+    library = engine.load(text, names, [PYTHON, interrupt.SUPPORT, pool])
 
     def run(task, tasks, rows=None):
         log = np.zeros((rows or tasks, 2), np.int64)
@@ -98,6 +109,13 @@ def test_every_task_runs_once(run):
         runs, workers = run("record", tasks)
         assert (runs == 1).all()
         assert (workers < min(THREADS, tasks)).all()
+
+
+def test_workers_leave_a_job_whose_turns_come_late(run):
+    runs, workers = run("dawdle", 60, rows=61)
+    assert list(runs) == [1] * 60 + [60]
+    assert not workers[50:].any()
+    assert len(set(run("meet", 2)[1])) == 2  # They are back for the next one.
 
 
 def test_one_thread_runs_everything():
@@ -190,5 +208,5 @@ def test_container_limits_are_obeyed(tmp_path, membership, files):
 @pytest.mark.parametrize("name", machine.EXAMPLES)
 def test_the_pool_compiles_for_other_machines(name):
     other = machine.EXAMPLES[name]
-    text = engine.join(threads.source(other), interrupt.SUPPORT.text)
+    text = engine.join(threads.source(other), PYTHON.text, interrupt.SUPPORT.text)
     assert ("pause" if other.is_x86 else "isb") in engine.assembly(text, engine.Effort.NONE, other)
