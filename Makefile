@@ -7,7 +7,7 @@ IN_VENV := PATH="$(CURDIR)/$(BIN):$$PATH"
 ## Run the tour, and print its results.
 demo: setup
 	$(IN_VENV) jupyter nbconvert --log-level WARN --execute --to markdown --stdout \
-		--KernelManager.transport=ipc \
+		--KernelManager.transport_encryption=auto \
 		--NbConvertBase.display_data_priority text/plain notebooks/*tour.ipynb
 
 ## Run the tests and the notebooks. Those that need PyCUDA skip if it cannot be built, except in CI.
