@@ -60,6 +60,7 @@ class Inputs:
         self.layouts = Layouts(guards, history)
         self.originals: dict[Place, Any] = {}  # What has been read from each place.
         self.arguments: dict[Place, tuple[Any, str]] = {}  # The region's locals, and their code.
+        self.labels: Mapping[str, str] = {}  # Better names for some of those.
         self.converted: dict[Live, Any] = {}  # The lists that the entry makes arrays of.
         self._computed: dict[Atom, Any] = {}
         self._numbers: dict[Var, tuple[Any, str]] = {}  # Each parameter's value now, and its code.
@@ -233,7 +234,7 @@ class Inputs:
             if value is UNBOUND:
                 self.guards.require_same(self.spell(place), UNBOUND)
                 return UNBOUND
-            return self.load(value, self.spell(place), name)
+            return self.load(value, self.spell(place), self.labels.get(name, name))
         if value is UNBOUND:
             key = self.guards.constant(name)
             is_dict = type(holder.value) in MAPPINGS

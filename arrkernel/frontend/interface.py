@@ -7,7 +7,7 @@ numbers to the compiled program, and turns the results back into Python values.
 
 import ast
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -43,6 +43,7 @@ class Region:
     wanted: frozenset[str] | None = None
     name: str = "cell"
     caller: Span | None = None
+    labels: Mapping[str, str] = field(default_factory=dict)  # For temporaries that pin a variable.
 
 
 @dataclass

@@ -40,6 +40,7 @@ def specialise_region(
         names = frozenset(region.locals)
         frame = ev.frame = ev.root = Frame(names, live, region.file, region.lines, region.caller)
         ev.wanted = None if region.wanted is None else region.wanted | {RETURNED}
+        ev.inputs.labels = region.labels
         for name, value, variable in zip(region.locals, values, variables, strict=True):
             ev.inputs.arguments[frame, name] = value, variable
         ledger = Ledger(ev)

@@ -55,5 +55,7 @@ class PlainRuns:
 
 def _kind_of(value: Any) -> Any:
     if isinstance(value, np.ndarray):
-        return type(value), value.dtype, value.ndim
+        return type(value), value.dtype, value.shape
+    if type(value) in (bool, int, str):  # These set sizes and choose among functions.
+        return type(value), value
     return type(value), id(value) if callable(value) else None

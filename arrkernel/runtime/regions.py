@@ -171,4 +171,6 @@ def _region(steps: Sequence[Step], frame: Frame) -> Region:
     )
     returned = [] if plan.is_cell else [RETURNED]
     wanted = (own.binds & last.live_after).union(returned)
-    return Region(body, plan.file, plan.lines, (*names, *returned), wanted, plan.name, frame.caller)
+    labels = {n: pin.id for n in names if isinstance(pin := plan.origins.get(n), ast.Name)}
+    variables = (*names, *returned)
+    return Region(body, plan.file, plan.lines, variables, wanted, plan.name, frame.caller, labels)

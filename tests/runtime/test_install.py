@@ -32,20 +32,22 @@ def test_the_tour_runs_outside_the_checkout(source, tmp_path, monkeypatch):
     else:
         pytest.skip("this is not a git checkout")
 
-    # The dependencies are lent by path, which does not bring the editable install's own path.
     home = tmp_path / "environment"
     venv.create(home)
     paths = sysconfig.get_paths("venv", {"base": home, "platbase": home})
-    Path(paths["purelib"], "lent.pth").write_text(sysconfig.get_path("purelib"))
+    for entry in Path(sysconfig.get_path("purelib")).iterdir():
+        if "arrkernel" not in entry.name and entry.name != "arrgpu":  # Only the dependencies.
+            Path(paths["purelib"], entry.name).symlink_to(entry)
     python = Path(paths["scripts"], "python")
-    run(python, "-m", "pip", "install", *OFFLINE, "--ignore-installed", package, cwd=tmp_path)
+    run(python, "-m", "pip", "install", *OFFLINE, package, cwd=tmp_path)
     where = "import arrgpu, arrkernel; print(*arrgpu.__path__, *arrkernel.__path__, sep='\\n')"
     folders = [*map(Path, run(python, "-c", where, cwd=tmp_path).splitlines())]
     assert [folder.is_relative_to(home) for folder in folders] == [True, True]
     assert (folders[1] / "py.typed").exists()
 
     (tour,) = ROOT.glob("notebooks/*tour.ipynb")
-    shutil.copy(tour, tmp_path)
+    for file in (tour, tour.with_name("course.py")):
+        shutil.copy(file, tmp_path)
     convert = ["nbconvert", "--execute", "--to", "notebook", "--stdout", tour.name]
     cells = json.loads(run(python, "-m", *convert, cwd=tmp_path))["cells"]
     shown = [kind for c in cells for out in c.get("outputs", ()) for kind in out.get("data", ())]
