@@ -35,7 +35,7 @@ class Jitted[**Parameters, Result]:
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Result]:
         return self if instance is None else types.MethodType(self, instance)
 
-    @property
+    @functools.cached_property
     def __annotations__(self) -> dict[str, Any]:  # type: ignore[override]
         """Evaluated only when asked for, as the function's own are."""
         return getattr(self.__ark_function__, "__annotations__", {})
