@@ -9,7 +9,7 @@ anything else            a gather or a scatter; without AVX-512, scalar accesses
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from arrkernel import ir
@@ -43,6 +43,7 @@ class Place:
             start, stride, irregular = (part * pointer.lanes for part in self.pattern)
             self.pattern = Pattern(start, stride + 1, irregular)
         self.step = self.pattern.step
+        self.field: int | None = None  # Its position in a record, all of which may be read.
         start_value = context.atom(self.pattern.start, at_first_lane=True)
         self.start = self.code.offset(pointer.address, self.element, start_value)
 
@@ -163,7 +164,10 @@ class Place:
         """Nothing is read past the last lane's element, as the array may end there."""
         lanes, picks = self.lanes, [lane * step for lane in range(self.lanes)]
         starts = list(range(0, picks[-1] + 1, lanes))
-        if self.gang.mask is None:
+        if self.gang.mask is None and self.field is not None:  # The fields then share their loads.
+            picks = [pick + self.field for pick in picks]
+            starts = [part * lanes - self.field for part in range(step)]
+        elif self.gang.mask is None:
             shift = starts[-1] + lanes - 1 - picks[-1]
             picks = [pick + shift * (pick >= starts[-1]) for pick in picks]
             starts[-1] -= shift
@@ -265,6 +269,27 @@ class Place:
         return f", align {self.array.dtype.itemsize}" + self.context.module.alias_note(self.array)
 
 
+def load(context: Context, s: ir.Load) -> Value:
+    gang, array = context.gang, s.array
+    place = Place(context, array, context.planner.costs.offset(s))
+    if gang.mask and gang.is_whole and place.step and context.is_always_inside(s):
+        place.gang = replace(gang, mask=None)
+    is_record = place.is_interleaved and (array.shape[-1], array.strides[-1]) == (place.step, 1)
+    if is_record and isinstance(s.indices[-1], ir.Const) and not place.is_private:
+        place.field = s.indices[-1].value
+    return _twisted(context, place.read(), array)
+
+
+def _twisted(context: Context, value: Value, array: ir.Array) -> Value:
+    """From the points' order to the lanes', or back: the middle quarters of a register swap."""
+    if not context.gang.is_twisted or value.lanes == 1:
+        return value
+    quarter = context.machine.vector_bytes // array.dtype.itemsize // 4
+    shifts = [0, quarter, -quarter, 0]
+    picks = [lane + shifts[lane // quarter % 4] for lane in range(value.lanes)]
+    return vectors.shuffle(context.code, picks, value)
+
+
 class _Queue:
     """A filter's results wait on the stack, where whole vectors can be stored with no mask."""
 
@@ -335,7 +360,8 @@ class Stores:
 
     def store(self, s: ir.Store) -> None:
         context, offset = self.context, self.context.planner.costs.offset(s)
-        place, value = Place(context, s.array, offset), context.atom(s.value)
+        place = Place(context, s.array, offset)
+        value = _twisted(context, context.atom(s.value), s.array)
         streams = s in context.gang.streams
         if not place.is_interleaved:
             self.flush(s.array)

@@ -47,6 +47,7 @@ class Gang:
     count: Value | None = None  # How many those are, if they are the first ones.
     streams: frozenset[ir.Stmt] = frozenset()  # Stores that are aligned and bypass the cache.
     is_whole: bool = False  # Whether every lane, active or not, is a point of the sweep.
+    is_twisted: bool = False  # Whether the lanes are in the order that splitting pairs leaves.
 
     def narrowed(self, mask: Value) -> Gang:
         return replace(self, mask=mask, count=None, streams=frozenset())
@@ -70,8 +71,7 @@ class Module:
         if not self.is_small:
             hot_cycles, thread_cycles = 300 * tuning.hot_cycles, 8 * tuning.thread_cycles
             tuning = replace(tuning, hot_cycles=hot_cycles, thread_cycles=thread_cycles)
-        math_calls = (s for s in statements if isinstance(s, ir.Op) and is_math(s))
-        self.inlines_math = len(list(math_calls)) <= _MOST_INLINED_MATH
+        self.inlines_math = sum(map(is_math, statements)) <= _MOST_INLINED_MATH
         self.tuning = tuning
         self.planner = Planner(program, tuning)
         self.reshaper = Reshaper(self.planner)

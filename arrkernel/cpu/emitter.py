@@ -5,12 +5,11 @@ disagree about a loop, it goes on until the last of them has finished.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from arrkernel import ir
 from arrkernel.cpu import tasks, vectors
-from arrkernel.cpu.access import Place, Stores
+from arrkernel.cpu.access import Stores, load
 from arrkernel.cpu.code import Cell, Value, constant, element_of
 from arrkernel.cpu.context import FIRST_CHECK, Context, Module
 from arrkernel.cpu.costs import Lanes, likely_extents
@@ -85,10 +84,7 @@ class Emitter(Context):
             case ir.Op():
                 self._op(s)
             case ir.Load():
-                place, gang = Place(self, s.array, self.planner.costs.offset(s)), self.gang
-                if gang.mask and gang.is_whole and place.step and self.is_always_inside(s):
-                    place.gang = replace(gang, mask=None)
-                self.values[s.result] = place.read()
+                self.values[s.result] = load(self, s)
             case ir.Store():
                 self.stores.store(s)
             case ir.Accumulate():

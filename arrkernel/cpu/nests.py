@@ -6,6 +6,7 @@ all its lanes are points, and repeats those that are not new; or else it runs as
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 from arrkernel import ir
@@ -220,7 +221,7 @@ class Nest:
         def step(first: Value, count: Value | None = None) -> None:
             if count is None:
                 gang = Gang(width, var, first, streams=frozenset(streams), is_whole=True)
-                self._run_gang(gang, inside)
+                self._run_gang(replace(gang, is_twisted=self._is_over_pairs(var)), inside)
             else:
                 self._partial_step(axis, first, count, inside)
 
@@ -264,6 +265,24 @@ class Nest:
             remainder = full_steps(begin)
             with code.when(code.compare("slt", remainder, end)):
                 step(remainder, code.sub(end, remainder))
+
+    def _is_over_pairs(self, var: ir.Var) -> bool:
+        """Whether the sweep maps pairs, such as complex numbers. AVX2 splits and joins those far
+        more cheaply within each half of a register, which only changes the order of the lanes."""
+        sweep, accesses = self.sweep, self.sharing.accesses
+        if self.context.machine.vector_bytes != 32 or joins_of(sweep):
+            return False
+        offset, sizes = self.context.planner.costs.offset, set()
+        for s in sweep.body.body:
+            if isinstance(s, ir.Load | ir.Store):
+                is_plain = sweep.free.union(sweep.indices).issuperset(offset(s).variables)
+                uses_index = isinstance(s, ir.Store) and var in s.value.variables
+                if not is_plain or uses_index or offset(s).coefficient(var) not in (0, 2):
+                    return False
+                sizes.add(s.array.dtype.itemsize)
+            elif not isinstance(s, ir.Op) or var in s.free:
+                return False
+        return bool(accesses) and sizes in ({4}, {8}) and self.plan.width * min(sizes) % 32 == 0
 
     def _run_gang(self, gang: Gang, inside: Callable[[], None]) -> None:
         assert gang.var is not None and gang.first is not None

@@ -235,7 +235,7 @@ class Planner:
 
 def suits_scalar_code(sharing: Sharing) -> bool:
     """Whether a few points run well one by one, and that copy of the body is cheap."""
-    has_math = any(isinstance(s, ir.Op) and is_math(s) for s in sharing.statements)
+    has_math = any(map(is_math, sharing.statements))
     return sharing.is_innermost and len(sharing.statements) <= SMALL_BODY and not has_math
 
 
@@ -253,7 +253,7 @@ def can_repeat_points(sharing: Sharing) -> bool:
 
 
 def _has_long_latency(s: ir.Stmt) -> bool:
-    return isinstance(s, RowCopy | ir.Accumulate) or (isinstance(s, ir.Op) and is_math(s))
+    return isinstance(s, RowCopy | ir.Accumulate) or is_math(s)
 
 
 def _private_bytes(sharing: Sharing) -> int:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from arrkernel import ir
 from arrkernel.cpu.bands import cut_into_bands
 from arrkernel.cpu.costs import Lanes, likely_extents
+from arrkernel.cpu.filters import pack_first
 from arrkernel.cpu.planner import MOST_PRIVATE_BYTES, Plan, Planner, suits_scalar_code
 from arrkernel.cpu.readahead import Prefetch, read_ahead, read_picked_rows_ahead
 from arrkernel.cpu.staging import stage_rows
@@ -63,6 +64,7 @@ class Reshaper:
         if shape := (
             self._in_bands(sweep, plain)
             or self._in_chunks(sweep, plain)
+            or pack_first(self.sharing(sweep))
             or self._without_guards(sweep)
             or self._by_length(sweep, plain, repeats)
         ):

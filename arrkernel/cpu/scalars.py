@@ -9,7 +9,7 @@ from arrkernel.cpu import mathlib
 from arrkernel.cpu.code import BITS, Code, Value, constant, element_of
 from arrkernel.cpu.machine import Machine
 from arrkernel.cpu.vectors import any_lane, spread_flag
-from arrkernel.ir import BOOL, FLOAT64, INT32, INT64, OPS, Op, Var
+from arrkernel.ir import BOOL, FLOAT64, INT32, INT64, OPS, Op, Stmt, Var
 from arrkernel.ir.algebra import fits
 from arrkernel.ir.ops import MATH
 
@@ -181,8 +181,8 @@ def _bits(number: float) -> int:
     return int(np.float64(number).view(np.int64))
 
 
-def is_math(s: Op) -> bool:
-    return MATH in OPS[s.op].llvm.values()
+def is_math(s: Stmt) -> bool:
+    return isinstance(s, Op) and MATH in OPS[s.op].llvm.values()
 
 
 def _fits_32_bits(s: Op) -> bool:

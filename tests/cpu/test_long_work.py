@@ -113,6 +113,14 @@ def test_a_filter_of_any_density(avx2, dtype):
         np.testing.assert_array_equal(select(x, keep), x[keep])
 
 
+def test_a_filters_math_comes_after_the_packing():
+    x, keep = whole(50_001) + 4, RNG.random(50_001) < 0.3
+    agrees(lambda x, keep, n: (x[keep] + 1) ** n - 1, x, keep, 3.0)
+    assert ark.last_run().launches[0].version.count("lanes along") == 2
+    agrees(lambda x, keep: x[keep] ** x[keep] + x[keep], x, keep)
+    agrees(lambda x, keep: np.exp2(x[keep]), x, keep & False)
+
+
 @pytest.mark.parametrize("width", [3, 6, 10, 24])
 def test_short_rows_are_streamed(avx2, width):
     x = whole(20_001, width)
