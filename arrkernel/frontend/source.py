@@ -4,6 +4,7 @@ import __future__
 
 import ast
 import linecache
+import os
 import sysconfig
 import warnings
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,8 @@ from typing import NamedTuple
 from arrkernel.errors import CompileError
 
 FunctionNode = ast.FunctionDef | ast.Lambda
+# IPython's magics find the cell's variables by counting frames, wherever it is installed.
+_PACKAGE_FOLDERS = ("site-packages", "dist-packages", os.path.join("", "IPython", "core", ""))
 
 
 class Definition(NamedTuple):
@@ -30,7 +33,7 @@ def definition_of(code: CodeType) -> Definition:
 def is_installed(code: CodeType) -> bool:
     """Whether code belongs to Python or to an installed package, and so is not the user's."""
     file = code.co_filename
-    return file.startswith(_library_folders()) or "site-packages" in file
+    return file.startswith(_library_folders()) or any(name in file for name in _PACKAGE_FOLDERS)
 
 
 @cache
