@@ -5,8 +5,8 @@ import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from importlib import resources
 
+from arrkernel.cuda.nvrtc import primitives
 from arrkernel.errors import Span
 from arrkernel.ir import OPS
 
@@ -30,8 +30,7 @@ _LONGEST_COMMENT = 90
 @cache
 def _sections() -> list[tuple[frozenset[str], str, frozenset[str]]]:
     """Of each section of the header: what it defines, its text, and the words that it uses."""
-    header = resources.files(__package__).joinpath("primitives.cuh").read_text()
-    parts = (section.partition("\n") for section in header.split("\n//: ")[1:])
+    parts = (section.partition("\n") for section in primitives().split("\n//: ")[1:])
     return [(frozenset(names.split()), text, _words(text)) for names, _, text in parts]
 
 

@@ -94,6 +94,8 @@ def _groups(nest: Nest, most_threads: int) -> Iterator[Group]:
 def _strides(nest: Nest) -> list[int]:
     """The numbers of neighbouring columns that it may pay to work on side by side."""
     streams = [stream for phase in nest.phases for stream in phase.streams]
+    if not nest.job.sizes.is_host(nest.sweep.extents[-1]):
+        return []
     if not (any(0 < s.across < s.along for s in streams) and _can_keep_step(nest.sweep)):
         return []
     widest = min(power_of_two_above(nest.columns), WARP)
