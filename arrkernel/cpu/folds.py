@@ -109,13 +109,20 @@ def fold_lanes(
 
 
 def scan_lanes(context: Context, scan: ir.Scan, carry: Running) -> list[Value]:
-    """The prefixes of the gang's points, by doubling steps. `carry` holds all earlier points."""
+    """The prefixes of the gang's points. `carry` holds all earlier points.
+
+    At each step the upper half of every block of lanes takes in the total of the lower half, and
+    blocks double. So only the last steps cross a register's halves, which is slow.
+    """
     code, operator, lanes = context.code, scan.operator, context.gang.lanes
     values = _padded(context, operator, context.atoms(scan.values), context.gang)
     neutral = [code.broadcast(value, lanes) for value in context.atoms(operator.neutral)]
     with context.changed(gang=Gang(lanes)):
         for step in range(lanes.bit_length() - 1):
-            picks = range(lanes - 2**step, 2 * lanes - 2**step)
+            picks = [
+                lanes + (lane >> step << step) - 1 if lane >> step & 1 else lane
+                for lane in range(lanes)
+            ]
             earlier = [vectors.shuffle(code, picks, *pair) for pair in zip(neutral, values)]
             values = context.apply(operator, earlier, values)
         prefixes = context.apply(operator, carry.totals(), values)

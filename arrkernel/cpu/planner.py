@@ -225,6 +225,8 @@ class Planner:
             return False
         work, likely_work = self.sizes.work(sweep)
         growth = min(work.interval[1], 2**63) / likely_work
+        if sweep.segment:
+            growth = min(growth, sweep.segment.total.interval[1] / likely_extents(sweep)[-1])
         return cycles * growth >= 2 * self.tuning.thread_cycles
 
     def _is_better_inside(self, inner: ir.Sweep, around: Plan) -> bool:

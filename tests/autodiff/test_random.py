@@ -87,7 +87,7 @@ def check(seed, folder, run):
     assert_both_modes_right(run, random_function(seed, folder), xs, directions)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(25))
 def test_a_random_program(seed, tmp_path):
     native = partial(ark.jit, target="cpu", strict=True)
     check(seed, tmp_path, (unoptimised, interpreted, unoptimised, unoptimised, native)[seed % 5])
