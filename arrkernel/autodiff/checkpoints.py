@@ -38,7 +38,7 @@ from arrkernel.ir import (
 TAPE_BYTES = 2**28
 MOST_LEVELS = 5
 _CACHED_BYTES = 12 * 2**20  # What a processor's last cache can be trusted to hold.
-_MEMORY_COST = 24  # Of writing an element of a tape to memory and reading it back, in additions.
+_MEMORY_COST = 8  # Of writing an element of a tape to memory and reading it back, in additions.
 
 Guess = Callable[[str], str | None]  # The key for speculating on a claim, unless it proved wrong.
 

@@ -75,10 +75,16 @@ class Place:
         nest = self.context.nest
         is_seen_to = self.is_private or self.array in self.context.prefetched
         is_seen_to |= nest is not None and (self.array, self.offset) in nest.trailing
-        if is_large and 0 < step <= LONGEST_SHUFFLED_STEP and not is_seen_to:
+        if is_large and 0 < step <= LONGEST_SHUFFLED_STEP and not is_seen_to and self._runs_on():
             for line in range(0, self.lanes * step * size, 64):
                 address = self.code.offset(self.start, "i8", _BYTES_AHEAD + line)
                 self.code.once(f"call void @llvm.prefetch({address}, i32 0, i32 3, i32 1)")
+
+    def _runs_on(self) -> bool:
+        """Whether what follows a row is likely to be wanted. In a triangle it is not."""
+        last = self.context.last_points.get(self.gang.var) if self.gang.var else None
+        sizes = {var for size in self.array.shape for var in size.variables}
+        return last is None or len(self.array.shape) < 2 or sizes.issuperset(last.variables)
 
     def _read(self) -> Value:
         code, step, mask = self.code, self.step, self.gang.mask
