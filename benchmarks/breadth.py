@@ -2,7 +2,7 @@
 
 Runs each workload at every size, in both precisions, contiguous and strided, through `ark.jit` and
 through the magic. A figure is NumPy's time over ours, each the least of several calls; the magic is
-set against the same cell without it. A wrong result stops the run. All of it takes half an hour.
+set against the same cell without it. A wrong result stops the run.
 """
 
 import argparse
