@@ -38,6 +38,7 @@ def make(shape, dtype, special):
 class Cell:
     setup: str
     code: str
+    is_eager: bool  # Whether the CPU back end should treat it as large work.
 
     def namespace(self):
         names = {"np": np, "ark": ark}
@@ -46,7 +47,7 @@ class Cell:
         return names
 
     def __repr__(self):
-        return f"\n{self.setup}#--\n{self.code}"
+        return f"eager={self.is_eager}\n{self.setup}#--\n{self.code}"
 
 
 @st.composite
@@ -111,7 +112,8 @@ class _Writer:
                 break
             code += text
         doomed = [name for name in self.arrays() if name[0] == "v" and not self.chance(3)]
-        return Cell(setup, code + "".join(f"del {name}\n" for name in doomed) or "pass\n")
+        code += "".join(f"del {name}\n" for name in doomed)
+        return Cell(setup, code or "pass\n", self.chance(2))
 
     def input(self, shape):
         if self.arrays() and self.chance(5):

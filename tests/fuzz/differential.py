@@ -8,16 +8,25 @@ import os
 import sys
 import warnings
 from collections import Counter
+from functools import partial
 from unittest import mock
 
 import numpy as np
 from hypothesis import HealthCheck, Phase, given, seed, settings
 
 import arrkernel as ark
+from arrkernel.cpu import executable
+from arrkernel.cpu.tuning import Tuning
 from arrkernel.runtime import pipeline
 from arrkernel.runtime.testing import run_cell
 from tests.cases.runner import PLAIN_ARK, assert_same
 from tests.fuzz.cells import cells
+
+# So that small arrays get the threads, tiles and streaming stores of large ones.
+EAGER = partial(
+    Tuning, threads=3, hot_cycles=0, thread_cycles=400, task_cycles=4000, tile_points=320,
+    stream_bytes=4096, stripe_bytes=4096,
+)  # fmt: skip
 
 
 def outcome(cell, run):
@@ -33,7 +42,8 @@ def outcome(cell, run):
 def compare(cell, target, what=""):
     with mock.patch.dict(vars(ark), vars(PLAIN_ARK)):
         want, expected = outcome(cell, exec)
-    got, raised = outcome(cell, lambda code, names: run_cell(code, names, target=target))
+    with mock.patch.object(executable, "Tuning", EAGER if cell.is_eager else Tuning):
+        got, raised = outcome(cell, lambda code, names: run_cell(code, names, target=target))
     if type(raised) is not type(expected):
         raise AssertionError(f"{what} raised {raised!r}, not {expected!r}") from raised
     assert got.keys() == want.keys(), what
