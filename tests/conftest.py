@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import tempfile
 
 import pytest
@@ -23,6 +24,8 @@ def pytest_collection_modifyitems(config, items):
 def pytest_configure(config):
     os.environ.pop("ARRKERNEL_TARGET", None)
     os.environ["ARRKERNEL_VERIFY"] = "1"
+    # A shell's background jobs ignore SIGINT, and then the tests of interrupts would never end.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if hasattr(config, "workerinput"):  # A worker of pytest-xdist inherits the cache.
         return
     cache = os.environ["ARRKERNEL_CACHE"] = tempfile.mkdtemp(prefix="arrkernel-tests-")
