@@ -45,7 +45,10 @@ def refusal(array: Any) -> str | None:
     if array.dtype not in library.DTYPES:
         return f"has dtype {array.dtype}, which does not compile; convert it with astype"
     unit = library.real_dtype(array.dtype).itemsize
-    if not geometry(array).flags.aligned or any(stride % unit for stride in array.strides):
+    can_be_copied = type(array) is not DeviceArray and array.flags.forc
+    if not (geometry(array).flags.aligned or can_be_copied) or any(
+        stride % unit for stride in array.strides
+    ):
         return "is not aligned in memory; copy it"
     return None
 
@@ -90,7 +93,7 @@ class Layouts:
         guards.require(f"{variable}.dtype is {known} or {variable}.dtype == {known}")
         shape = self._shape(value.shape, variable, label)
         real, pair = library.real_dtype(dtype), [Const(2)] * (dtype.kind == "c")
-        flags = _ALIGNED
+        flags = _ALIGNED * layout.flags.aligned
         if layout.flags.forc:
             order = sorted(range(value.ndim), reverse=not layout.flags.c_contiguous)
             strides = ir.dense_strides(shape + pair, order + [value.ndim] * len(pair))
@@ -160,10 +163,20 @@ class Layouts:
         """An array that is only read may be read-only next time, but not the other way round."""
         for each in self.inputs:
             is_written = each.tensor.buffer.array in written
-            mask = each.flags | _WRITEABLE * (is_written or not each.tensor.writeable)
+            mask = each.flags | _ALIGNED | _WRITEABLE * (is_written or not each.tensor.writeable)
             bits = each.flags | _WRITEABLE * is_written
             layout = each.variable + ".geometry()" * (type(each.value) is DeviceArray)
             self.guards.require(f"{layout}.flags.num & {mask} == {bits}")
+
+    def realigned(self, program: ir.Program, written: set[ir.Array]) -> dict[Any, str]:
+        """Code for copies of the unaligned inputs, such as the blocks that Dask sends its workers.
+        A copy serves only if nothing could tell it from the original."""
+        copies = {x.tensor.buffer.array: x.variable for x in self.inputs if not x.flags & _ALIGNED}
+        if copies:
+            results = (value for value in program.body.results if isinstance(value, ir.Array))
+            if not copies.keys().isdisjoint(ir.Aliases(program).closure([*written, *results])):
+                raise CompileError("an array is not aligned in memory; copy it")
+        return {array: f"{variable}.copy('A')" for array, variable in copies.items()}
 
     def guard_overlaps(self, program: ir.Program, written: set[ir.Array]) -> frozenset[Any]:
         """The pairs of parameters that overlap now. The guards see to it that no others do."""

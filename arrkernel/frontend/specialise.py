@@ -150,8 +150,10 @@ def _finish(
         for pair, error in ev.apart:
             if pair in program.overlaps:
                 raise error
+        copies = layouts.realigned(program, written)
     layouts.guard_flags(written)
-    source = ev.guards.source(outputs.lines(list(parameters.values()), ending))
+    arguments = [copies.get(param, code) for param, code in parameters.items()]
+    source = ev.guards.source(outputs.lines(arguments, ending))
     on_device = any(type(each.value) is DeviceArray for each in layouts.inputs)
     return Specialisation(program, ev.guards.linker(source), source, on_device, ev.differentiated)
 

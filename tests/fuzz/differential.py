@@ -40,6 +40,7 @@ def outcome(cell, run):
 
 
 def compare(cell, target, what=""):
+    """Fail on any difference. The result is whether the cell raises."""
     with mock.patch.dict(vars(ark), vars(PLAIN_ARK)):
         want, expected = outcome(cell, exec)
     with mock.patch.object(executable, "Tuning", EAGER if cell.is_eager else Tuning):
@@ -57,6 +58,7 @@ def compare(cell, target, what=""):
             for a, b in ([each[n] for n in pair] for each in (got, want))
         ]
         assert relations[0] == relations[1], f"{what} {pair} are related in another way"
+    return expected is not None
 
 
 def compare_after_each_pass(cell):
@@ -72,9 +74,9 @@ def compare_after_each_pass(cell):
             return result
 
         with mock.patch.object(pipeline, "optimised", shortened):
-            compare(cell, "interpreter", f"after {count} stages:")
+            raises = compare(cell, "interpreter", f"after {count} stages:")
         if not cut:
-            return
+            return raises
 
 
 def campaign(check, count, number=0, shrink=True):
@@ -89,8 +91,8 @@ def campaign(check, count, number=0, shrink=True):
     )  # fmt: skip
     @given(cells())
     def run(cell):
-        check(cell)
-        tally.update(cells=1, compiled_whole=not ark.last_run().fallbacks)
+        raises = check(cell)  # Only Python can give the exception, so that is no miss.
+        tally.update(cells=1, compiled_whole=raises or not ark.last_run().fallbacks)
 
     run()
     return tally
