@@ -28,6 +28,11 @@ PEERS = {
     "gpu": ["cupy", "jax", "torch.compile"],
 }
 CACHES = ("ARRKERNEL_CACHE", "CUPY_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+KEEP_PAGES = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**34),
+    "MALLOC_ARENA_MAX": "1",
+}
 CHECKED_SIZE = 2**24  # NumPy in float64 would take minutes at the sizes that fill a GPU.
 
 
@@ -102,6 +107,7 @@ def run_worker(who, options):
         rows = Path(folder) / "rows.json"
         command = [python, "-m", __spec__.name, *sys.argv[1:], "--worker", who, "--json", rows]
         environment = os.environ | dict.fromkeys(CACHES, folder)
+        environment |= KEEP_PAGES if options.keep_pages else {}
         done = subprocess.run(command, env=environment, stderr=subprocess.PIPE, text=True)
         complaints = done.stderr.strip().splitlines()
         if done.returncode:
@@ -146,6 +152,7 @@ def main():
     parser.add_argument("--peers", nargs="+", choices=CONTENDERS)
     parser.add_argument("--peer-python", default=sys.executable, help="a Python with the peers")
     parser.add_argument("--first-call", action="store_true", help="compare compile times")
+    parser.add_argument("--keep-pages", action="store_true", help="spare all malloc's page faults")
     parser.add_argument("--json", type=Path, help="write all figures here")
     parser.add_argument("--worker", help=argparse.SUPPRESS)
     options = parser.parse_args()
