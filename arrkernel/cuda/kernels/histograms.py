@@ -31,7 +31,7 @@ from arrkernel.ir import (
 )
 
 _MOST_COPIES = 32
-_BLOCKS = 2
+_BLOCKS = 2  # For each multiprocessor.
 _MOST_PASSES = 4  # Reading the keys more often than this is slower than global atomics.
 _MOST_REPEATED_COST = 80
 _UPDATES_PER_THREAD = 8

@@ -34,7 +34,6 @@ from arrkernel.ir import (
     walk,
 )
 
-_BATCHES = True
 # Declares what knows the total before a chunk, and gives its name.
 CarryMaker = Callable[[Scan, Combiner], str]
 
@@ -251,7 +250,7 @@ class Spread:
     def _waits_for_gather(self, earlier: Sequence[Stmt], s: Stmt) -> bool:
         """Whether a statement is the first to use a load that a check guards. The compiler cannot
         move such loads, so only a phase of their own puts those of all the items in flight."""
-        if self.layout.items == 1 or contains(self.sweep.body, Alloc) or not _BATCHES:
+        if self.layout.items == 1 or contains(self.sweep.body, Alloc):
             return False
         guarded = dropwhile(lambda x: not isinstance(x, Check), earlier)
         loads = (x for x in guarded if isinstance(x, Load) and x not in self.kernel.registers)
