@@ -39,6 +39,7 @@ def update(
         cast = "(unsigned long long*)" * is_unsigned_only
         out.statement(f"atomic{name}({cast}&{bins[0]}, {value});")
     elif len(bins) == 1:
+        kernel.swaps_part_words |= dtype.itemsize < 4
         types = f"{'unsigned long long' if dtype.itemsize == 8 else 'unsigned'}, {combiner.ctype}"
         out.statement(f"compare_and_swap<{types}>(&{bins[0]}, {value}, {combiner.function});")
     else:

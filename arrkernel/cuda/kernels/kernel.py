@@ -91,6 +91,7 @@ class Kernel:
         self.structs: dict[str, str] = {}
         self.locks: dict[bool, str] = {}  # By whether the table is in shared memory.
         self.static_shared = _STATIC_SHARED  # At most.
+        self.swaps_part_words = False
         self.stops = 0  # How many places so far may set `stopped`.
         self._written = self.storage.aliases.closure(effects(program).writes)
         self._parameters: dict[Atom | Array | Word, str] = {}
@@ -260,6 +261,13 @@ class Kernel:
                     f"(unsigned*)({take(self._exchange_bytes)})" for _ in range(boards)
                 )
                 lines.append(f"{group.c_type} {name} = {{{given}}};")
+        if self.swaps_part_words and end:
+            each = f"for (int k = threadIdx.x; k < {end // 4}; k += {self.threads})"
+            lines += [
+                "// A small bin is swapped with its whole word, which may pass its array's end.",
+                f"{each} ((int*)shared)[k] = 0;",
+                "__syncthreads();",
+            ]
         return ["extern __shared__ __align__(16) char shared[];"] * bool(end) + lines, end
 
     def finish(self, kind: str, why: str, blocks: Atom, passes: int = 1) -> KernelLaunch:
